@@ -1,0 +1,1 @@
+"""Transformers models: built from a task, loaded, saved and prompted."""

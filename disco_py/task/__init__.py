@@ -1,0 +1,1 @@
+"""Tasks: what is trained, described in plain JSON. Nothing here imports torch."""

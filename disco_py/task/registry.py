@@ -1,0 +1,184 @@
+"""Reading tasks from JSON: a registry of several, or a file with one, with fields overridden."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from disco_py.errors import DiscoError, suggest
+from disco_py.files import PathLike
+from disco_py.task.schema import FORMAT_VERSION, Task
+from disco_py.task.section import validate
+
+MAX_FILE_BYTES = 4 * 2**20
+
+Overrides = Mapping[str, Any] | Sequence[str]
+
+
+def load_registry(registry: PathLike | None = None) -> list[Task]:
+    """Every task in a registry file, or in the built-in registry."""
+    path = Path(registry) if registry else _builtin_registry()
+    return _tasks_in(_read_json(path), path)
+
+
+def load_task(
+    task: Task | Mapping[str, Any] | PathLike,
+    *,
+    registry: PathLike | None = None,
+    overrides: Overrides = (),
+) -> Task:
+    """A checked task, from an id in `registry`, a JSON file, a dict or another task.
+
+    `overrides` is `{"federation.rounds": 12}`, or `["federation.rounds=12"]` as `--set` takes it.
+    """
+    if isinstance(task, Mapping):
+        task = validate(Task, dict(task), "task")
+    elif not isinstance(task, Task):
+        task = _find(str(task), registry)
+    if not overrides:
+        return task
+    fields = task.model_dump(mode="json")
+    if isinstance(overrides, Mapping):
+        for name, value in overrides.items():
+            _set(fields, name, value)
+    else:
+        for assignment in overrides:
+            _assign(fields, assignment)
+    return validate(Task, fields, f"task {task.id}, as overridden")
+
+
+def registry_json(tasks: Sequence[Task]) -> dict[str, Any]:
+    return {"version": FORMAT_VERSION, "tasks": [task.model_dump(mode="json") for task in tasks]}
+
+
+def json_schema() -> dict[str, Any]:
+    """One JSON Schema for both a registry and a file with a single task."""
+    task = Task.model_json_schema()
+    definitions = task.pop("$defs") | {"Task": task}
+    task["properties"]["$schema"] = {"type": "string"}
+    registry = {
+        "type": "object",
+        "properties": {
+            "$schema": {"type": "string"},
+            "version": {"const": FORMAT_VERSION},
+            "tasks": {"type": "array", "items": {"$ref": "#/$defs/Task"}},
+        },
+        "required": ["version", "tasks"],
+        "additionalProperties": False,
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A disco-py task or registry",
+        "if": {"required": ["tasks"]},
+        "then": registry,
+        "else": {"$ref": "#/$defs/Task"},
+        "$defs": definitions,
+    }
+
+
+def _builtin_registry() -> Path:
+    in_wheel = Path(__file__).with_name("registry.json")
+    return in_wheel if in_wheel.exists() else Path(__file__).parents[2] / "tasks" / "registry.json"
+
+
+def _find(name: str, registry: PathLike | None) -> Task:
+    path = Path(name)
+    if path.name == name and not path.suffix:  # an id has neither a dot nor a slash
+        tasks = {task.id: task for task in load_registry(registry)}
+        if name in tasks:
+            return tasks[name]
+        if not path.is_file():
+            raise DiscoError(f'There is no task "{name}". {suggest(name, tasks)}')
+    content = _read_json(path)
+    if "tasks" in content:
+        raise DiscoError(f"{path} is a registry. Name a task's id, and add --registry {path}.")
+    return _task_in(content, path, str(path))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise DiscoError(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB: is it a task file?")
+        content = json.loads(raw, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise DiscoError(f"{path}: {error.strerror}.") from None
+    except json.JSONDecodeError as error:
+        place = f"{path}, line {error.lineno}, column {error.colno}"
+        raise DiscoError(f"{place}: not valid JSON ({error.msg}).") from None
+    except UnicodeDecodeError:
+        raise DiscoError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise DiscoError(f"{path}: {error}.") from None
+    if not isinstance(content, dict):
+        raise DiscoError(f"{path} should hold a JSON object: a task, or a registry of tasks.")
+    content.pop("$schema", None)
+    version = content.get("version", FORMAT_VERSION)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise DiscoError(f"{path} has format version {version}. Upgrade disco-py to read it.")
+    return content
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := _repeated([name for name, _ in pairs]):
+        raise ValueError(f'the field "{repeated[0]}" is given twice')
+    return dict(pairs)
+
+
+def _repeated(names: list[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def _tasks_in(content: dict[str, Any], path: Path) -> list[Task]:
+    if "tasks" in content and (unknown := sorted(content.keys() - {"version", "tasks"})):
+        hint = suggest(unknown[0], ["version", "tasks"])
+        raise DiscoError(f'{path}: unknown field "{unknown[0]}". {hint}')
+    if content.get("version") != FORMAT_VERSION or not isinstance(content.get("tasks"), list):
+        raise DiscoError(f'{path}: a registry looks like {{"version": 1, "tasks": [...]}}.')
+    tasks = [
+        _task_in(entry, path, f"{path}, task {number}")
+        for number, entry in enumerate(content["tasks"], start=1)
+    ]
+    if repeated := _repeated([task.id for task in tasks]):
+        raise DiscoError(f'{path}: two tasks have the id "{repeated[0]}".')
+    return tasks
+
+
+def _task_in(content: object, path: Path, where: str) -> Task:
+    task = validate(Task, content, where)
+    # A tokenizer folder is looked for beside the file first, so the two can be moved together.
+    beside = path.parent / task.tokenizer
+    if path.parent != Path() and os.path.isdir(beside):  # noqa: PTH112 (never raises)
+        return task.model_copy(update={"tokenizer": str(beside)})
+    return task
+
+
+def _assign(fields: dict[str, Any], assignment: str) -> None:
+    name, equals, text = assignment.partition("=")
+    if not equals:
+        raise DiscoError(
+            f'--set takes FIELD=VALUE, as in federation.rounds=12, not "{assignment}".'
+        )
+    name = name.strip()
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text
+    previous = _set(fields, name, value)
+    if isinstance(previous, str) and not isinstance(value, str | None):
+        _set(fields, name, text)  # title=2027 is still a title
+
+
+def _set(fields: dict[str, Any], name: str, value: object) -> object:
+    """Set a dotted field, and return what it held."""
+    *parents, last = name.split(".")
+    for parent in parents:
+        if not isinstance(fields.get(parent), dict):
+            fields[parent] = {}
+        fields = fields[parent]
+    previous = fields.get(last)
+    fields[last] = value
+    return previous
