@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from disco_py.errors import DiscoError, printable
 
-COMMAND_MODULES = ("tasks",)
+COMMAND_MODULES = ("tasks", "data")
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,0 +1,144 @@
+"""What training and evaluation see of the data, whether it is cached or streamed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from disco_py.data.counts import Counts
+from disco_py.data.packing import Batch, Layout, Row, Tokens
+from disco_py.errors import DiscoError
+
+T = TypeVar("T")
+Cursor: TypeAlias = list[int]
+FORMAT_VERSION = 1
+"""Of handles and places."""
+
+
+def random(*keys: int) -> np.random.Generator:
+    """A generator that depends on `keys` alone."""
+    return np.random.default_rng([len(keys), *(key % 2**64 for key in keys)])
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+class Corpus(ABC):
+    """Opened data. It is read a buffer at a time, so memory does not grow with its size."""
+
+    layout: Layout
+    counts: Counts
+    """What became of the rows: all of them for files, those read so far for a stream."""
+
+    @property
+    @abstractmethod
+    def summary(self) -> str:
+        """One line for the terminal."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """Differs between corpora whose batches differ."""
+
+    @abstractmethod
+    def split(self, seed: int) -> tuple["Corpus", "Corpus | None"]:
+        """The part to train on, and the held-out part if there is enough data to spare one."""
+
+    @abstractmethod
+    def handle(self) -> dict[str, Any]:
+        """Plain JSON from which `reopen` makes this corpus in another process."""
+
+    @abstractmethod
+    def examples(self) -> Iterator[Iterable[Tokens]]:
+        """Each kept row of the source in order, before windows and packing; a long one in parts."""
+
+    @abstractmethod
+    def buffers(
+        self, order: tuple[int, ...] | None, start: Cursor
+    ) -> Iterator[tuple[Cursor, list[Tokens]]]:
+        """One pass from `start`, shuffled by the keys in `order`, with each buffer's cursor."""
+
+    @abstractmethod
+    def _shard(self, index: int, count: int) -> "Corpus": ...
+
+    @abstractmethod
+    def _spread(self, rows: int, seed: int) -> list[Tokens]:
+        """Sequences from all over the corpus that fill about `rows` rows."""
+
+    def __str__(self) -> str:
+        return self.summary
+
+    def shard(self, index: int, count: int) -> "Corpus":
+        """One of `count` disjoint parts of about equal size that together are the corpus."""
+        if not 0 <= index < count:
+            raise DiscoError(f"There is no shard {index} of {count}: shards count from 0.")
+        return self._shard(index, count)
+
+    def batches(
+        self, batch_size: int, seed: int, place: Mapping[str, Any] | None = None
+    ) -> "Batches":
+        """Endless batches, reshuffled on every pass. `place` is from `Batches.place()`."""
+        return Batches(self, batch_size, seed, place)
+
+    def once(self, batch_size: int) -> Iterator[Batch]:
+        """Every trained token exactly once. The last batch may have fewer rows."""
+        rows = chain.from_iterable(self.layout.rows(buffer) for _, buffer in self.buffers(None, []))
+        return map(self.layout.batch, batched(rows, batch_size))
+
+    def sample(self, batch_size: int, count: int, seed: int = 0) -> list[Batch]:
+        """At most `count` batches with no sequence repeated, the same for the same seed."""
+        wanted = batch_size * count
+        rows = self.layout.rows(self._spread(wanted, seed), random(seed))[:wanted]
+        return [self.layout.batch(some) for some in batched(rows, batch_size)]
+
+
+class Batches(Iterator[Batch]):
+    """An endless iterator whose order depends only on the data and the seed."""
+
+    def __init__(
+        self, corpus: Corpus, batch_size: int, seed: int, place: Mapping[str, Any] | None
+    ) -> None:
+        self._corpus, self._batch_size, self._seed = corpus, batch_size, seed
+        self._origin = {"version": FORMAT_VERSION, "data": corpus.identity, "seed": str(seed)}
+        self._at: tuple[int, Cursor, int] = (0, [], 0)
+        if place is not None:
+            if any(place.get(key) != value for key, value in self._origin.items()):
+                raise DiscoError(
+                    "The saved place in the data belongs to other data, settings or another seed."
+                )
+            self._at = (place["epoch"], list(place["buffer"]), place["row"])
+        self._rows = self._endless_rows()
+
+    def place(self) -> dict[str, Any]:
+        """Plain JSON from which `Corpus.batches` goes on with the next batch."""
+        epoch, cursor, row = self._at
+        return {**self._origin, "epoch": epoch, "buffer": list(cursor), "row": row}
+
+    def __next__(self) -> Batch:
+        before = self._at
+        try:
+            rows = list(islice(self._rows, self._batch_size))
+        except BaseException:  # the rows of a batch that failed halfway are still to come
+            self._at, self._rows = before, self._endless_rows()
+            raise
+        return self._corpus.layout.batch(rows)
+
+    def _endless_rows(self) -> Iterator[Row]:
+        epoch, start, skip = self._at
+        while True:
+            found = False
+            for cursor, buffer in self._corpus.buffers((self._seed, epoch), start):
+                rows = self._corpus.layout.rows(buffer, random(self._seed, epoch, *cursor))
+                found = found or bool(rows)
+                for number in range(skip, len(rows)):
+                    self._at = (epoch, cursor, number + 1)
+                    yield rows[number]
+                skip = 0
+            if not found:
+                raise DiscoError(f"There is nothing to train on in {self._corpus}.")
+            epoch, start = epoch + 1, []

@@ -1,0 +1,172 @@
+"""Records to drafts: the text of each example, with the stretches of it that are trained."""
+
+import datetime
+import decimal
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from disco_py.data import chat
+from disco_py.data.columns import Recogniser, Shape, fold
+from disco_py.data.counts import Counts
+from disco_py.data.encode import Draft, Masked
+from disco_py.data.options import ReadOptions
+from disco_py.data.passages import PASSAGE, Passage, passages
+from disco_py.data.pretokenized import as_list, check_row
+from disco_py.data.readers import CHUNK, Reading, Record, RunningText
+from disco_py.data.sandbox import Sandbox
+from disco_py.errors import DiscoError
+from disco_py.task.data import DataSpec
+from disco_py.task.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+Result: TypeAlias = Iterable[Draft]
+
+
+class Formatter:
+    def __init__(
+        self, spec: DataSpec, tokenizer: Tokenizer, context_length: int, options: ReadOptions
+    ) -> None:
+        self.spec, self.tokenizer, self.options = spec, tokenizer, options
+        self.context_length = context_length
+        templates = {role: text for role, text in spec.templates if text is not None}
+        self._templates = Sandbox(templates) if templates else None
+        self._chat: Sandbox | None = None
+        variables = self._templates.variables if self._templates else ()
+        self._recogniser = Recogniser(spec, options.columns, variables)
+        self.reading = Reading(
+            options.encoding, self._recogniser.wanted, self._recogniser.is_header
+        )
+        self._warned = False
+
+    def warn_if_ignored(self, counts: Counts) -> None:
+        configured = self._templates or self.spec.chat_template
+        if configured and "pre-tokenized" in counts.formats and not self._warned:
+            self._warned = True
+            log.warning("The task's template is ignored for rows that are already tokenized.")
+
+    def drafts(self, records: Iterable[Record], counts: Counts) -> Iterator[Draft]:
+        shapes: dict[tuple[Any, ...], Shape] = {}
+        for unit, number, row in records:
+            if type(row) is RunningText:
+                _note(counts, "text")
+                yield from self._document(row.chunks, counts)
+                continue
+            try:
+                if type(row) is not dict and not isinstance(row, Mapping):
+                    raise DiscoError(
+                        f'a record should be an object such as {{"text": "..."}}, not {_show(row)}.'
+                    )
+                if not row:
+                    counts.drop("empty")
+                    continue
+                if (key := tuple(row)) not in shapes:
+                    if len(shapes) > 1000:
+                        shapes.clear()
+                    shapes[key] = self._shape(row)
+                    _note(counts, shapes[key].format)
+                yield from self._drafts(shapes[key], row, counts)
+            except DiscoError as error:
+                raise DiscoError(f"{unit} {number}: {error}") from None
+            except RecursionError:
+                raise DiscoError(f"{unit} {number}: the record is nested too deeply.") from None
+
+    def _shape(self, row: Mapping[str, Any]) -> Shape:
+        # Some datasets keep their prompts, as text, in a column named `inputs`.
+        inputs = [as_list(cell) for name, cell in row.items() if fold(name) == "inputs"]
+        return self._recogniser.shape(
+            row, any(np.iterable(x) and not isinstance(x, str) for x in inputs)
+        )
+
+    def _drafts(self, shape: Shape, row: Mapping[str, Any], counts: Counts) -> Result:
+        format, columns, variables = shape
+        cells = {role: row[name] for role, name in columns.items()}
+        if variables is not None and self._templates:
+            cells |= self._templates.render({key: row[name] for key, name in variables.items()})
+        if format == "input/output":
+            given, answer = _text(cells, "input"), _text(cells, "output")
+            if "instruction" in cells:
+                given = "\n\n".join(filter(None, [_text(cells, "instruction"), given]))
+            if given and not given[-1].isspace() and not answer[:1].isspace():
+                given += " "
+            return _pair(given, answer, counts)
+        if format == "text":
+            text = _text(cells, "text")
+            if len(text) <= PASSAGE and text.strip():
+                return (Passage(text, 0, True, True),)
+            return self._document((text[i : i + CHUNK] for i in range(0, len(text), CHUNK)), counts)
+        if format == "pre-tokenized":
+            size = self.tokenizer.vocab_size
+            return (check_row(cells, size, self.context_length, self.spec.truncate),)
+        if format == "messages":
+            return self._conversation(chat.messages(cells["messages"]), 0, cells, counts)
+        if isinstance(cells["prompt"], list) and isinstance(cells["completion"], list):
+            earlier = chat.messages(cells["prompt"])
+            turns = earlier + chat.messages(cells["completion"])
+            return self._conversation(turns, len(earlier), cells, counts)
+        return _pair(_text(cells, "prompt"), _text(cells, "completion"), counts)
+
+    def _document(self, chunks: Iterator[str], counts: Counts) -> Result:
+        head = next(chunks, ""), next(chunks, "")
+        if not head[1] and not head[0].strip():
+            counts.drop("empty")
+            return ()
+        return passages(chain(head, chunks), self.tokenizer.backend)
+
+    def _conversation(
+        self, turns: list[dict[str, Any]], first: int, cells: Mapping[str, Any], counts: Counts
+    ) -> Result:
+        trained = [i for i in range(first, len(turns)) if chat.is_answer(turns[i])]
+        if not trained:
+            counts.drop("with no assistant turn")
+            return ()
+        self._chat = self._chat or chat.sandbox(self.spec, self.tokenizer)
+        text, spans = self._chat.render_chat(turns, trained, as_list(cells.get("tools")))
+        return (Masked(_valid(text), spans, False),)
+
+
+def _pair(given: str, answer: str, counts: Counts) -> Result:
+    if not answer.strip():
+        counts.drop("with an empty answer")
+        return ()
+    return (Masked(given + answer, (len(given), len(given) + len(answer)), True),)
+
+
+def _note(counts: Counts, format: str) -> None:
+    if format not in counts.formats:
+        counts.formats.append(format)
+
+
+def _text(cells: Mapping[str, Any], role: str) -> str:
+    cell = cells[role]
+    if isinstance(cell, str):
+        return cell if cell.isascii() else _valid(cell)
+    if cell is None or (isinstance(cell, float) and cell != cell):  # pandas writes NaN for nothing
+        return ""
+    if isinstance(cell, bool):
+        return json.dumps(cell)
+    if isinstance(cell, int | float | np.number | decimal.Decimal | datetime.date | datetime.time):
+        return str(cell)
+    raise DiscoError(
+        f"the {role} should be text, not {_show(cell)}. A template (data.templates) can make it text."
+    )
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise DiscoError(
+            f"the text holds {half}, which is half of a character. Remove it."
+        ) from None
+    return text
+
+
+def _show(value: object) -> str:
+    text = str(value)
+    return text if len(text) <= 60 else f"{text[:60]}..."

@@ -1,0 +1,129 @@
+"""The way in: from what a user names to a corpus."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from disco_py.data import cache
+from disco_py.data.corpus import FORMAT_VERSION, Corpus
+from disco_py.data.counts import Counts
+from disco_py.data.encode import Masked
+from disco_py.data.options import ReadOptions
+from disco_py.data.packing import Layout
+from disco_py.data.passages import Passage
+from disco_py.data.pipeline import Pipeline, name_of
+from disco_py.data.sources import LocalFile, Rows, Source, local_files
+from disco_py.data.stored import StoredCorpus
+from disco_py.errors import DiscoError
+from disco_py.files import PathLike
+from disco_py.task.data import DataSpec
+from disco_py.task.tokenizer import Tokenizer
+
+OneSource: TypeAlias = PathLike | Iterable[Mapping[str, Any]] | Corpus
+Data: TypeAlias = OneSource | Sequence[OneSource]
+"""Paths, globs, folders, `hf://datasets/...`, `datasets` objects, lists of dicts, or a corpus."""
+
+
+def sources_of(data: Data) -> list[OneSource]:
+    """The sources in `data`. A list of dicts is one source."""
+    given: Any = list(data) if isinstance(data, Iterator) else data  # such as `Path.glob`
+    if isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping)):
+        if not given:
+            raise DiscoError("No data was given.")
+        return list(given)
+    return [given]
+
+
+def open_data(
+    data: Data,
+    spec: DataSpec,
+    tokenizer: Tokenizer,
+    context_length: int,
+    options: ReadOptions | None = None,
+) -> Corpus:
+    """Check and tokenize `data`, or find it in the cache. A stream is checked as it is read."""
+    given = sources_of(data)
+    if len(given) == 1 and isinstance(given[0], Corpus):
+        return given[0]
+    options = options or ReadOptions()
+    sources = _resolve(given, options)
+    pipeline = Pipeline(spec, tokenizer, context_length, replace(options, shard=None))
+    corpus: Corpus
+    if any(source.streamed for source in sources):
+        from disco_py.data.stream import open_stream
+
+        corpus = open_stream(sources, pipeline)
+    else:
+        corpus = pipeline.cached(sources)
+    return corpus.shard(*options.shard) if options.shard else corpus
+
+
+def reopen(handle: Mapping[str, Any], tokenizer: Tokenizer) -> Corpus:
+    """The corpus that `Corpus.handle()` was called on, in any process that sees the same cache."""
+    if handle.get("version") != FORMAT_VERSION:
+        raise DiscoError("This data was opened by another version of disco-py. Open it again.")
+    if "entry" not in handle:
+        from disco_py.data.stream import reopen_stream
+
+        return reopen_stream(handle, tokenizer)
+    entry = cache.load(Path(handle["entry"]))
+    if entry is None:
+        raise DiscoError(f"{handle['entry']} is no longer in the cache. Start the run again.")
+    ranges = handle["ranges"] and np.array(handle["ranges"], np.int64)
+    return StoredCorpus(entry, Layout(**handle["layout"]), handle["holdout"], ranges)
+
+
+def read_texts(data: Data, options: ReadOptions | None = None) -> Iterator[str]:
+    """The text of `data` in short passages, to train a tokenizer on."""
+    from disco_py.task.bpe import MIN_VOCAB_SIZE, train_bpe
+
+    options = options or ReadOptions()
+    sources = _resolve(sources_of(data), options)
+    turns = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+    bytewise = train_bpe([], MIN_VOCAB_SIZE)  # a token is a byte, so `skip` counts bytes
+    pipeline = Pipeline(DataSpec(chat_template=turns), bytewise, 2**31, options)
+    found = False
+    for draft in pipeline.formatter.drafts(pipeline.records(sources), Counts()):
+        if not isinstance(draft, Passage | Masked):
+            break
+        found = True
+        repeated = draft.skip if isinstance(draft, Passage) else 0
+        yield draft.text.encode()[repeated:].decode(errors="ignore")
+    if not found:
+        raise DiscoError(f"{name_of(sources)} has no text to train a tokenizer on.")
+
+
+def _resolve(given: list[OneSource], options: ReadOptions) -> list[Source]:
+    sources: dict[object, Source] = {}  # a file that is named twice is read once
+    from_hub = False
+    for item in given:
+        if isinstance(item, str) and item.startswith("hf://"):
+            from disco_py.data.hub import hub_files
+
+            from_hub = True
+            sources |= {file.name: file for file in hub_files(item, options)}
+        elif isinstance(item, str | os.PathLike):
+            for path in local_files(os.fspath(item)):
+                if (real := path.resolve()) not in sources:
+                    sources[real] = LocalFile(path)
+        elif isinstance(item, Mapping):
+            raise DiscoError(
+                f"The data is a mapping of {', '.join(map(str, list(item)[:10]))}. "
+                "Pass one split of a DatasetDict, or a list of dicts."
+            )
+        elif hasattr(item, "to_dict") and hasattr(item, "iloc"):
+            sources[id(item)] = Rows(item.to_dict("records"))
+        elif isinstance(item, Iterable):
+            sources[id(item)] = Rows(item)
+        else:
+            raise DiscoError(
+                f"Data cannot be read from a {type(item).__name__} here. Pass paths, "
+                "hf://datasets/... names, datasets or lists of dicts, or one corpus alone."
+            )
+    if (options.config or options.split) and not from_hub:
+        raise DiscoError("--config and --split apply only to hf://datasets/... sources.")
+    return list(sources.values())

@@ -1,0 +1,266 @@
+"""A file's bytes to records. A cell stays the text it was, and no file is held whole in memory."""
+
+import csv
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import PurePath
+from typing import IO, Any, NamedTuple, TypeAlias
+
+from disco_py.errors import DiscoError
+
+MAX_RECORD = 64 * 2**20
+"""Characters in one JSON record or CSV cell. A text file has no limit."""
+CHUNK = 2**18
+TITLE_ROWS = 20
+KINDS = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+
+
+class RunningText(NamedTuple):
+    """A text file, which is one document. It must be read before the next record."""
+
+    chunks: Iterator[str]
+
+
+Record: TypeAlias = tuple[str, int, Any]
+"""Where it is, as in `("notes.jsonl, line", 41)`, then a row or a `RunningText`."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reader needs to know of those who use its records."""
+
+    encoding: str
+    wanted: Callable[[str], bool]
+    """Whether a column may be used. Others need not be read."""
+    is_header: Callable[[list[str]], bool]
+
+
+class Number(float):
+    """A JSON number that remembers how it was written: 1.50 is not 1.5."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+DECODER = json.JSONDecoder(parse_float=Number, strict=False)
+
+
+def kind_of(name: str) -> str:
+    return KINDS.get(PurePath(name.lower().removesuffix(".gz")).suffix, "text")
+
+
+def read_file(file: IO[bytes], name: str, reading: Reading) -> Iterator[Record]:
+    kind = kind_of(name)
+    with _explained(name, reading.encoding):
+        zipped = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        stream: Any = gzip.GzipFile(fileobj=file) if zipped else file
+        if kind in ("parquet", "arrow"):
+            from disco_py.data import tables
+
+            yield from tables.read_table(stream, name, kind, reading)
+            return
+        encoding = reading.encoding
+        text = io.TextIOWrapper(stream, "utf-8-sig" if _is_utf8(encoding) else encoding)
+        if kind == "text":
+            yield name, 0, RunningText(_chunks(text, name, encoding))
+        elif kind == "json":
+            yield from _json_values(_chunks(text, name, encoding), name)
+        elif kind == "jsonl":
+            yield from json_lines(_lines(text, name), f"{name}, line")
+        else:
+            yield from _csv_rows(_lines(text, name), name, kind, reading)
+
+
+def _is_utf8(encoding: str) -> bool:
+    return re.sub("[-_]", "", encoding.lower()) == "utf8"
+
+
+@contextmanager
+def _explained(name: str, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise _not_text(name, encoding.upper()) from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise DiscoError(f"{name} is a damaged or incomplete gzip file ({error}).") from None
+
+
+def _not_text(name: str, encoding: str = "plain") -> DiscoError:
+    return DiscoError(
+        f"{name} is not {encoding} text. Save it as UTF-8 text, CSV or JSON Lines, or name its "
+        "encoding, as in --encoding cp1252 or --encoding utf-16."
+    )
+
+
+def _chunks(text: IO[str], name: str, encoding: str) -> Iterator[str]:
+    with _explained(name, encoding):
+        while chunk := text.read(CHUNK):
+            if "\0" in chunk:
+                raise _not_text(name)
+            yield chunk
+
+
+def _lines(text: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), start=1):
+        if len(line) > MAX_RECORD:
+            raise too_long(f"{name}, line {number}")
+        if "\0" in line:
+            raise _not_text(name)
+        yield line
+
+
+def too_long(place: str) -> DiscoError:
+    return DiscoError(
+        f"{place}: a record is over {MAX_RECORD // 2**20} MiB. "
+        "Split it, or save a long document as a text file, which has no limit."
+    )
+
+
+def _not_json(place: str, error: Exception) -> DiscoError:
+    if isinstance(error, RecursionError):
+        return DiscoError(f"{place}: the JSON is nested too deeply.")
+    return DiscoError(f"{place}: not valid JSON ({getattr(error, 'msg', error)}).")
+
+
+def json_lines(lines: Iterable[str], unit: str) -> Iterator[Record]:
+    decode = DECODER.raw_decode
+    for number, line in enumerate(lines, start=1):
+        # Files that were concatenated keep their byte order marks.
+        if line := line.strip(" \t\r\n\ufeff\x1a"):
+            try:
+                row, end = decode(line)
+                if end < len(line):
+                    raise ValueError("more follows the record")
+            except (ValueError, RecursionError) as error:
+                hint = "JSON Lines has one whole object on each line; an array goes in a .json file"
+                raise DiscoError(f"{_not_json(f'{unit} {number}', error)} {hint}.") from None
+            yield unit, number, row
+
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+class _JsonText:
+    """A window on JSON text that is read as it is needed."""
+
+    def __init__(self, chunks: Iterator[str], name: str) -> None:
+        self.chunks, self.name = chunks, name
+        self.text, self.at, self.line = "", 0, 1
+
+    def advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def refill(self) -> bool:
+        """Double what is left, so that a long value is parsed only a few times."""
+        rest = self.text[self.at :]
+        if len(rest) > MAX_RECORD:
+            raise too_long(f"{self.name}, line {self.line}")
+        more = "".join(islice(self.chunks, 1 + len(rest) // CHUNK))
+        self.text, self.at = rest + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        while True:
+            self.advance(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
+            if self.at < len(self.text) or not self.refill():
+                return self.text[self.at : self.at + 1]
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                line = self.line + self.text.count("\n", self.at, error.pos)
+                cut_short = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
+                if not (cut_short and self.refill()):
+                    raise _not_json(f"{self.name}, line {line}", error) from None
+            except (ValueError, RecursionError) as error:
+                raise _not_json(f"{self.name}, line {self.line}", error) from None
+            else:
+                self.advance(end)
+                return value
+
+
+def _json_values(chunks: Iterator[str], name: str) -> Iterator[Record]:
+    """The items of an array, or objects one after another: many .json files are JSON Lines."""
+    text, unit = _JsonText(chunks, name), f"{name}, line"
+    while start := text.peek():
+        if start != "[":
+            yield unit, text.line, text.value()
+            continue
+        text.at += 1
+        while text.peek() != "]":
+            yield unit, text.line, text.value()
+            if text.peek() == ",":
+                text.at += 1
+            elif text.peek() != "]":
+                raise _not_json(f"{unit} {text.line}", ValueError("expected , or ] after a record"))
+        text.at += 1
+
+
+def _csv_rows(lines: Iterator[str], name: str, kind: str, reading: Reading) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    head = list(islice(lines, TITLE_ROWS))
+    skipped, separator = _find_header(head, "\t,;|" if kind == "tsv" else ",;\t|", reading)
+    reader = csv.reader(chain(head[skipped:], lines), delimiter=separator, strict=True)
+    unit, number = f"{name}, line", skipped + 1
+    header: list[str] = []
+    try:
+        for cells in reader:
+            if not header:
+                header = cells
+                used = [column.strip().casefold() for column in cells if reading.wanted(column)]
+                if twice := [column for column in used if column and used.count(column) > 1]:
+                    raise DiscoError(f'{unit} {number}: two columns are named "{twice[0]}".')
+            elif any(cells[len(header) :]):
+                raise DiscoError(
+                    f"{unit} {number}: {len(cells)} cells under {len(header)} column names. "
+                    f"Put a cell that holds {separator!r} in double quotes."
+                )
+            elif "".join(cells).strip() and cells != header:
+                yield (
+                    unit,
+                    number,
+                    dict(zip(header, chain(cells, [""] * len(header)), strict=False)),
+                )
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise DiscoError(
+            f"{unit} {number}: not valid CSV ({error}). A cell that starts with a double quote "
+            "must end with one, and double each one inside it."
+        ) from None
+
+
+def _find_header(head: list[str], separators: str, reading: Reading) -> tuple[int, str]:
+    """The lines above the header, and the separator. Failing that, the likeliest, for the error."""
+    guesses = []
+    for skipped, line in enumerate(head):
+        splits = [(next(csv.reader([line], delimiter=s), []), s) for s in separators]
+        for cells, separator in sorted(splits, key=lambda split: -len(split[0])):
+            if reading.is_header(cells):
+                return skipped, separator
+            guesses.append((min(2, sum(map(bool, cells))), -skipped, len(cells), separator))
+    _, skipped, _, separator = max(guesses, default=(0, 0, 0, ","))
+    return -skipped, separator
