@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from disco_py.errors import DiscoError, printable
 
-COMMAND_MODULES = ("tasks", "data")
+COMMAND_MODULES = ("tasks", "data", "export")
 
 
 def build_parser() -> argparse.ArgumentParser:

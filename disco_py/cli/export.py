@@ -1,0 +1,41 @@
+"""`disco export` and `disco preview`."""
+
+import argparse
+import shlex
+
+from disco_py.cli.options import Commands, add_command
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "export", _export, "write a site that runs a model in a browser")
+    parser.add_argument("model", metavar="MODEL", help="a Transformers folder or a Hub name")
+    parser.add_argument("--out", metavar="DIR", required=True, help="the folder to write")
+    parser.add_argument(
+        "--dtype",
+        choices=("float16", "float32"),
+        default="float16",
+        help="how weights are stored (default: %(default)s)",
+    )
+    parser.add_argument("--title", default="", help="the heading of the page")
+
+    parser = add_command(commands, "preview", _preview, "serve an export")
+    parser.add_argument("folder", metavar="DIR", help="a folder that `disco export` or a run wrote")
+    parser.add_argument("--host", default="127.0.0.1", help="the address (default: %(default)s)")
+    parser.add_argument(
+        "--port", type=int, default=8000, help="the port (default: the first free from %(default)s)"
+    )
+
+
+def _export(args: argparse.Namespace) -> None:
+    from disco_py.cli.console import say
+    from disco_py.export.site import export
+
+    folder = export(args.model, args.out, dtype=args.dtype, title=args.title)
+    size = sum(file.stat().st_size for file in folder.iterdir())
+    say(f"Wrote {size / 1e6:.1f} MB. Try it with: disco preview {shlex.quote(args.out)}")
+
+
+def _preview(args: argparse.Namespace) -> None:
+    from disco_py.export.preview import preview
+
+    preview(args.folder, args.host, args.port)

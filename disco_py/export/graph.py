@@ -1,0 +1,163 @@
+"""A TensorFlow graph as immutable nodes that point at their inputs, and a function to make each.
+
+Every node carries the type attributes that TensorFlow itself requires, although TensorFlow.js
+ignores most of them.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Dim: TypeAlias = int | str
+"""A length, or the expression for one that is known only when the graph runs."""
+Shape: TypeAlias = tuple[Dim, ...]
+DType: TypeAlias = np.dtype[Any]
+Attr: TypeAlias = bool | int | float | DType | tuple[str, ...]
+
+FLOAT: DType = np.dtype("float32")
+INT: DType = np.dtype("int32")
+
+
+class UnsupportedError(Exception):
+    """The model does something that has no counterpart here."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: str
+    inputs: tuple["Node", ...]
+    shape: Shape
+    dtype: DType
+    attrs: Mapping[str, Attr] = field(default_factory=dict)
+    value: NDArray[Any] | None = None
+    """The content of a Const."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Mapping[str, Node]
+    outputs: Mapping[str, Node]
+
+    def nodes(self) -> list[Node]:
+        """The inputs and all that the outputs depend on, each after its own inputs."""
+        done = dict.fromkeys(self.inputs.values())
+        stack = list(self.outputs.values())
+        while stack:  # not recursive: a deep model is a chain of thousands
+            if waiting := [node for node in stack[-1].inputs if node not in done]:
+                stack.append(waiting[0])
+            else:
+                done[stack.pop()] = None
+        return list(done)
+
+
+def placeholder(shape: Shape, dtype: DType) -> Node:
+    return Node("Placeholder", (), shape, dtype, {"dtype": dtype})
+
+
+def const(value: ArrayLike, dtype: DType = INT) -> Node:
+    array = np.asarray(value, dtype)
+    return Node("Const", (), array.shape, dtype, {"dtype": dtype}, array)
+
+
+def integers(node: Node) -> list[int]:
+    """The content of a Const that holds axes or sizes."""
+    assert node.value is not None
+    return [int(item) for item in node.value.flat]
+
+
+def elementwise(op: str, *operands: Node | float) -> Node:
+    """Broadcasts its operands, and promotes them to float if any is one."""
+    is_float = (x.dtype == FLOAT if isinstance(x, Node) else isinstance(x, float) for x in operands)
+    dtype = FLOAT if any(is_float) else INT
+    inputs = tuple(cast(x, dtype) if isinstance(x, Node) else const(x, dtype) for x in operands)
+    return Node(op, inputs, _broadcast(x.shape for x in inputs), dtype, {"T": dtype})
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    if x.dtype == dtype:
+        return x
+    return Node("Cast", (x,), x.shape, dtype, {"SrcT": x.dtype, "DstT": dtype})
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    if x.shape == shape:
+        return x
+    if sizes(shape).count(-1) > 1:
+        raise UnsupportedError("a reshape to more than one variable length")
+    return Node("Reshape", (x, const(sizes(shape))), shape, x.dtype, {"T": x.dtype, "Tshape": INT})
+
+
+def transpose(x: Node, a: int = -2, b: int = -1) -> Node:
+    order = list(range(len(x.shape)))
+    order[a], order[b] = order[b], order[a]
+    shape = tuple(x.shape[axis] for axis in order)
+    return Node("Transpose", (x, const(order)), shape, x.dtype, {"T": x.dtype, "Tperm": INT})
+
+
+def concat(parts: Sequence[Node], axis: int, length: Dim) -> Node:
+    if len(parts) == 1:
+        return parts[0]
+    first = parts[0]
+    attrs: dict[str, Attr] = {"T": first.dtype, "N": len(parts), "Tidx": INT}
+    shape = _with(first.shape, axis, length)
+    return Node("ConcatV2", (*parts, const(axis % len(shape))), shape, first.dtype, attrs)
+
+
+def narrow(x: Node, axis: int, start: int, length: int) -> Node:
+    """`length` entries from `start`, or the last `length` if `start` is negative."""
+    rank, shape = len(x.shape), _with(x.shape, axis, length)
+    begin = const(_with((0,) * rank, axis, start))
+    attrs: dict[str, Attr] = {"T": x.dtype, "Index": INT}
+    if start >= 0:
+        size = const(_with((-1,) * rank, axis, length))
+        return Node("Slice", (x, begin, size), shape, x.dtype, attrs)
+    every = (1 << rank) - 1
+    attrs |= {"begin_mask": every ^ (1 << axis % rank), "end_mask": every}
+    inputs = (x, begin, const([0] * rank), const([1] * rank))
+    return Node("StridedSlice", inputs, shape, x.dtype, attrs)
+
+
+def gather(table: Node, indices: Node, axis: int) -> Node:
+    shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
+    attrs = {"Tparams": table.dtype, "Tindices": INT, "Taxis": INT}
+    return Node("GatherV2", (table, indices, const(axis)), shape, table.dtype, attrs)
+
+
+def mean(x: Node, axes: Sequence[int]) -> Node:
+    """Keeps the axes, with length 1."""
+    rank = len(x.shape)
+    from_end = [axis % rank - rank for axis in axes]
+    shape = tuple(1 if axis - rank in from_end else dim for axis, dim in enumerate(x.shape))
+    attrs: dict[str, Attr] = {"T": x.dtype, "Tidx": INT, "keep_dims": True}
+    return Node("Mean", (x, const(from_end)), shape, x.dtype, attrs)
+
+
+def matmul(a: Node, b: Node) -> Node:
+    shape = (*_broadcast([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1])
+    if len(shape) == 2:
+        attrs: dict[str, Attr] = {"T": FLOAT, "transpose_a": False, "transpose_b": False}
+        return Node("MatMul", (a, b), shape, FLOAT, attrs)
+    return Node("BatchMatMulV2", (a, b), shape, FLOAT, {"T": FLOAT, "adj_x": False, "adj_y": False})
+
+
+def sizes(shape: Shape) -> list[int]:
+    """A shape as TensorFlow writes it, with -1 for a variable length."""
+    return [dim if isinstance(dim, int) else -1 for dim in shape]
+
+
+def _with(shape: Shape, axis: int, dim: Dim) -> Shape:
+    dims = list(shape)
+    dims[axis] = dim
+    return tuple(dims)
+
+
+def _broadcast(shapes: Iterable[Shape]) -> Shape:
+    dims: dict[int, Dim] = {}
+    for shape in shapes:
+        for axis, dim in enumerate(reversed(shape)):
+            if dims.get(axis, 1) == 1:
+                dims[axis] = dim
+    return tuple(reversed(dims.values()))

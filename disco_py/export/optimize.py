@@ -1,0 +1,147 @@
+"""Rewrites that make a lowered graph fast on TensorFlow.js's wasm backend.
+
+That backend is vectorised only for plain products of two matrices and some elementwise
+operations, and in a small model each operation costs more to dispatch than to compute.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+
+from disco_py.export import graph as g
+from disco_py.export.graph import Graph, Node, elementwise
+from disco_py.export.lower import tanh_gelu
+
+Rule = Callable[[Node], Node | None]
+"""Gives a node of the same shape and value to use instead, or None."""
+
+ELEMENTWISE = {"AddV2", "Sub", "Mul", "RealDiv", "Neg", "Rsqrt", "Sigmoid", "Tanh", "Erf", "Relu"}
+
+
+def optimize(graph: Graph) -> Graph:
+    graph = _rewrite(graph, [_fuse_gelu])
+    graph = _rewrite(graph, [_share_tied_table(graph), _square, _merge_reshapes, _delay_reshape])
+    return _rewrite(graph, [_fold_transpose, _transposed_operand, _fuse_bias, _times_one])
+
+
+def _rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """Apply `rules` from the inputs on until none fits, and merge nodes that do the same."""
+    results: dict[Node, Node] = {}
+    by_signature: dict[Hashable, Node] = {}
+
+    def visit(old: Node) -> Node:
+        if old not in results:
+            node = replace(old, inputs=tuple(map(visit, old.inputs))) if old.inputs else old
+            signature = _signature(node)
+            if signature not in by_signature:
+                better = next(filter(None, (rule(node) for rule in rules)), None)
+                by_signature[signature] = visit(better) if better else node
+            results[old] = results[by_signature[signature]] = by_signature[signature]
+        return results[old]
+
+    for node in graph.nodes():
+        visit(node)
+    return Graph(graph.inputs, {name: results[node] for name, node in graph.outputs.items()})
+
+
+def _signature(node: Node) -> Hashable:
+    if node.value is not None and node.value.size <= 8:
+        return node.dtype, node.shape, node.value.tobytes()
+    return (node.op, node.inputs, tuple(node.attrs.items())) if node.inputs else node
+
+
+def _fuse_gelu(node: Node) -> Node | None:
+    """Transformers' `gelu_new` spells the formula out, with a slow Pow and Tanh."""
+    if node.op != "Mul" or node.inputs[0].op != "Mul":
+        return None
+    x = node.inputs[0].inputs[0]
+    cubic = elementwise("AddV2", x, elementwise("Mul", elementwise("Pow", x, 3.0), 0.044715))
+    tanh = elementwise("Tanh", elementwise("Mul", cubic, math.sqrt(2 / math.pi)))
+    formula = elementwise("Mul", elementwise("Mul", x, 0.5), elementwise("AddV2", tanh, 1.0))
+    return tanh_gelu(x) if _equal(node, formula) else None
+
+
+def _equal(a: Node, b: Node) -> bool:
+    if a is b or not a.inputs:
+        return _signature(a) == _signature(b)
+    return a.op == b.op and all(map(_equal, a.inputs, b.inputs))
+
+
+def _share_tied_table(graph: Graph) -> Rule:
+    """The head needs the embedding table as [width, vocabulary]: look tokens up in that copy."""
+    transposed = {node.inputs[0] for node in graph.nodes() if node.op == "Transpose"}
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "GatherV2" or node.inputs[0] not in transposed:
+            return None
+        table, ids, _ = node.inputs
+        return g.transpose(g.gather(g.transpose(table), ids, 1))
+
+    return rule
+
+
+def _square(node: Node) -> Node | None:
+    if node.op == "Pow" and _is_scalar(node.inputs[1], 2):
+        return elementwise("Mul", node.inputs[0], node.inputs[0])
+    return None
+
+
+def _times_one(node: Node) -> Node | None:
+    return node.inputs[0] if node.op == "Mul" and _is_scalar(node.inputs[1], 1) else None
+
+
+def _is_scalar(node: Node, value: float) -> bool:
+    return node.value is not None and node.shape == () and node.value.item() == value
+
+
+def _merge_reshapes(node: Node) -> Node | None:
+    if node.op == "Reshape" and node.inputs[0].op == "Reshape":
+        return g.reshape(node.inputs[0].inputs[0], node.shape)
+    return None
+
+
+def _delay_reshape(node: Node) -> Node | None:
+    """Add a batch axis after an operation instead of before it, where the next one removes it."""
+    bare = [_without_batch(x) for x in node.inputs]
+    if bare == list(node.inputs) or g.sizes(node.shape).count(-1) > 1:
+        return None
+    if node.op in ELEMENTWISE:
+        return g.reshape(elementwise(node.op, *bare), node.shape)
+    if node.op == "Mean" and g.integers(bare[1]) == [-1]:
+        return g.reshape(g.mean(bare[0], [-1]), node.shape)
+    if node.op == "Slice" and node.shape[:-1] == node.inputs[0].shape[:-1]:
+        start = g.integers(bare[1])[-1]
+        return g.reshape(g.narrow(bare[0], -1, start, int(node.shape[-1])), node.shape)
+    return None
+
+
+def _without_batch(x: Node) -> Node:
+    source = x.inputs[0] if x.op == "Reshape" else x
+    return source if source.shape and x.shape == (1, *source.shape) else x
+
+
+def _fold_transpose(node: Node) -> Node | None:
+    if node.op == "Transpose" and (value := node.inputs[0].value) is not None:
+        return g.const(value.transpose(g.integers(node.inputs[1])), node.dtype)
+    return None
+
+
+def _transposed_operand(node: Node) -> Node | None:
+    """Attention reads the keys in place, and does not copy the whole cache at every token."""
+    if node.op != "BatchMatMulV2" or node.attrs["adj_y"] or node.inputs[1].op != "Transpose":
+        return None
+    keys, order = node.inputs[1].inputs
+    *batch, rows, columns = range(len(keys.shape))
+    if g.integers(order) != [*batch, columns, rows]:
+        return None
+    return replace(node, inputs=(node.inputs[0], keys), attrs={**node.attrs, "adj_y": True})
+
+
+def _fuse_bias(node: Node) -> Node | None:
+    if node.op != "AddV2" or node.inputs[0].op != "MatMul":
+        return None
+    product, bias = node.inputs
+    if bias.shape != product.shape[1:]:
+        return None
+    attrs = {**product.attrs, "num_args": 1, "fused_ops": ("BiasAdd",)}
+    return Node("_FusedMatMul", (*product.inputs, bias), node.shape, node.dtype, attrs)

@@ -1,0 +1,124 @@
+"""Writing a graph as a TensorFlow.js graph model: a GraphDef in JSON, and shards of weights."""
+
+import base64
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from disco_py.export.graph import FLOAT, INT, Attr, Graph, Node, sizes
+from disco_py.export.layout import METADATA_KEY, MODEL_FILE, shard_name
+
+Json = dict[str, Any]
+
+SHARD_BYTES = 4 * 2**20  # the size that the official converter writes
+GRAPH_DEF_VERSION = 1286  # TensorFlow 2.11
+FLOAT16_MAX = 65504
+_TYPES = {FLOAT: "DT_FLOAT", INT: "DT_INT32"}
+
+
+def write_graph_model(graph: Graph, folder: Path, *, float16: bool, metadata: Json) -> None:
+    """`float16` is how matrices are stored. The graph always computes in float32."""
+    names = node_names(graph)
+    specs: list[Json] = []
+
+    def weights() -> Iterator[NDArray[Any]]:  # one at a time, so that only one copy is held
+        for node, name in names.items():
+            if node.value is not None:
+                stored = _stored(node.value, float16)
+                halved = {"quantization": {"dtype": "float16"}} if stored.itemsize == 2 else {}
+                specs.append(
+                    {"name": name, "shape": node.shape, "dtype": node.dtype.name, **halved}
+                )
+                yield stored
+
+    paths = []
+    for index, shard in enumerate(_shards(weights())):
+        paths.append(shard_name(index, shard))
+        (folder / paths[-1]).write_bytes(shard)
+    model = {
+        "format": "graph-model",
+        "generatedBy": "disco-py",
+        "convertedBy": None,
+        "userDefinedMetadata": {METADATA_KEY: metadata},
+        "signature": {
+            "inputs": {key: _tensor_info(x, names) for key, x in graph.inputs.items()},
+            "outputs": {key: _tensor_info(x, names) for key, x in graph.outputs.items()},
+        },
+        "modelTopology": graph_def(names),
+        "weightsManifest": [{"paths": paths, "weights": specs}],
+    }
+    (folder / MODEL_FILE).write_text(json.dumps(model, separators=(",", ":")))
+
+
+def node_names(graph: Graph) -> dict[Node, str]:
+    """Every node, in order, with a name that TensorFlow accepts."""
+    public = {node: name for name, node in {**graph.outputs, **graph.inputs}.items()}
+    return {
+        node: public.get(node, f"{node.op.lstrip('_')}_{index}")
+        for index, node in enumerate(graph.nodes())
+    }
+
+
+def graph_def(names: Mapping[Node, str]) -> Json:
+    """A GraphDef in protobuf's JSON form, with the content of each Const left out."""
+    nodes = []
+    for node, name in names.items():
+        attr = {key: _attr(value) for key, value in node.attrs.items()}
+        if node.op == "Placeholder":
+            attr["shape"] = {"shape": _shape(node)}
+        elif node.op == "Const":
+            attr["value"] = {"tensor": {"dtype": _TYPES[node.dtype], "tensorShape": _shape(node)}}
+        inputs = [names[x] for x in node.inputs]
+        nodes.append({"name": name, "op": node.op, "input": inputs, "attr": attr})
+    return {"node": nodes, "library": {}, "versions": {"producer": GRAPH_DEF_VERSION}}
+
+
+def _attr(value: Attr) -> Json:
+    match value:
+        case bool():
+            return {"b": value}
+        case int():
+            return {"i": str(value)}
+        case float():
+            return {"f": value}
+        case tuple():
+            return {"list": {"s": [base64.b64encode(item.encode()).decode() for item in value]}}
+        case _:
+            return {"type": _TYPES[value]}
+
+
+def _shape(node: Node) -> Json:
+    return {"dim": [{"size": str(size)} for size in sizes(node.shape)]}
+
+
+def _tensor_info(node: Node, names: Mapping[Node, str]) -> Json:
+    return {"name": f"{names[node]}:0", "dtype": _TYPES[node.dtype], "tensorShape": _shape(node)}
+
+
+def _stored(value: NDArray[Any], float16: bool) -> NDArray[Any]:
+    """Vectors and scalars stay exact, which costs little; so does what float16 would overflow."""
+    tensor = torch.from_numpy(value)  # converts and transposes several times faster than NumPy
+    is_matrix = value.dtype == FLOAT and value.ndim > 1 and value.size > 0
+    if float16 and is_matrix and max(value.max(), -value.min()) <= FLOAT16_MAX:
+        tensor = tensor.half()
+    return tensor.contiguous().numpy()
+
+
+def _shards(arrays: Iterable[NDArray[Any]]) -> Iterator[bytes]:
+    shard = bytearray()
+    for array in arrays:
+        rest = array.reshape(-1).view(np.uint8).data
+        while rest:
+            room = SHARD_BYTES - len(shard)
+            shard += rest[:room]
+            rest = rest[room:]
+            if len(shard) == SHARD_BYTES:
+                yield bytes(shard)
+                shard.clear()
+    if shard:
+        yield bytes(shard)

@@ -1,0 +1,65 @@
+// Compiles the two sites into disco_py/_web/: `export`, copied beside every model, and `aggregator`.
+
+import { copyFileSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { build } from "esbuild";
+
+const OUT = "../disco_py/_web";
+const WASM = "node_modules/@tensorflow/tfjs-backend-wasm/dist";
+
+const common = { bundle: true, minify: true, target: "es2022", logLevel: "warning" };
+
+async function library(folder) {
+  const { metafile } = await build({
+    ...common,
+    entryPoints: ["src/library/disco.ts"],
+    outdir: folder,
+    format: "esm",
+    metafile: true,
+    // One file for pages, workers and Node: TensorFlow.js asks for these only under Node.
+    platform: "neutral",
+    mainFields: ["module", "main"],
+    external: ["crypto", "fs", "node-fetch", "os", "path", "perf_hooks", "util", "worker_threads"],
+    banner: { js: 'var require=globalThis.process?.getBuiltinModule,__dirname="";' },
+    // TensorFlow.js keeps its state in these globals. A page's own copy must not share ours.
+    mangleProps: /^_tf(engine|Globals)$/,
+    mangleCache: { _tfengine: "_discoEngine", _tfGlobals: "_discoGlobals" },
+    legalComments: "none",
+  });
+  copyFileSync("src/library/api.d.ts", `${folder}/disco.d.ts`);
+  for (const name of readdirSync(WASM).filter((name) => name.endsWith(".wasm"))) {
+    writeFileSync(`${folder}/${name}`, readFileSync(`${WASM}/${name}`));
+  }
+  writeFileSync(`${folder}/licenses.txt`, licenses(Object.keys(metafile.inputs)));
+}
+
+function licenses(inputs) {
+  const packages = inputs.map((path) => path.match(/^node_modules\/(@[^/]+\/)?[^/]+/)?.[0]);
+  const notices = [...new Set(packages.filter(Boolean))].sort().map((path) => {
+    const { name, version, license } = JSON.parse(readFileSync(`${path}/package.json`));
+    const file = readdirSync(path).find((entry) => /^licen[cs]e/i.test(entry));
+    return `${name} ${version} (${license})\n\n${file ? readFileSync(`${path}/${file}`) : ""}`;
+  });
+  return ["disco.js includes these packages.\n", ...notices].join(`\n${"-".repeat(72)}\n`);
+}
+
+async function page(source, folder) {
+  mkdirSync(folder, { recursive: true });
+  copyFileSync(`${source}/index.html`, `${folder}/index.html`);
+  copyFileSync("src/shared/icon.svg", `${folder}/icon.svg`);
+  // A classic script, unlike a module, runs from file:// and so can say that the page will not.
+  const entryPoints = { page: `${source}/page.ts`, style: "src/shared/style.css" };
+  await build({ ...common, entryPoints, outdir: folder, format: "iife" });
+}
+
+rmSync(OUT, { recursive: true, force: true });
+await page("src/aggregator", `${OUT}/aggregator`);
+await page("src/prompt", `${OUT}/export`);
+await library(`${OUT}/export`);
+await build({
+  ...common,
+  entryPoints: ["src/prompt/worker.ts"],
+  outdir: `${OUT}/export`,
+  format: "esm",
+  alias: { disco: "./disco.js" },
+  external: ["./disco.js"],
+});

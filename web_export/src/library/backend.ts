@@ -1,0 +1,42 @@
+/** Starting TensorFlow.js's wasm backend. */
+
+import { getThreadsCount, setThreadsCount, setWasmPaths } from "@tensorflow/tfjs-backend-wasm";
+import * as tf from "@tensorflow/tfjs-core";
+import { speedUpAttention } from "./attention";
+
+export interface Backend {
+  backend: string;
+  threads: number;
+}
+
+/** In a smaller model, waking the threads for each operation costs more than they save. */
+const PARAMETERS_WORTH_THREADS = 8e6;
+/** Decoding is bound by memory, which more threads than this only contend for. */
+const MOST_THREADS = 4;
+
+let started: Promise<Backend> | undefined;
+
+export function startBackend(parameters: number, threads?: number): Promise<Backend> {
+  const cores = globalThis.navigator?.hardwareConcurrency ?? 1;
+  const wanted = threads ?? (parameters < PARAMETERS_WORTH_THREADS ? 1 : MOST_THREADS);
+  started ??= startWasm(globalThis.crossOriginIsolated ? Math.min(wanted, cores) : 1);
+  return started;
+}
+
+async function startWasm(threads: number): Promise<Backend> {
+  const folder = new URL(".", import.meta.url).href;
+  setWasmPaths(folder);
+  if (threads > 1) {
+    setThreadsCount(threads);
+  } else {
+    tf.env().set("WASM_HAS_MULTITHREAD_SUPPORT", false);
+  }
+  if (!(await tf.setBackend("wasm"))) {
+    throw new Error(
+      `WebAssembly did not start. Check that the export's .wasm files are in ${folder}, ` +
+        "and that this browser allows WebAssembly.",
+    );
+  }
+  speedUpAttention();
+  return { backend: "wasm", threads: getThreadsCount() };
+}

@@ -1,0 +1,83 @@
+/** Feeding the exported graph: tokens and a key-value cache in, logits and a longer cache out. */
+
+import type { GraphModel } from "@tensorflow/tfjs-converter";
+import * as tf from "@tensorflow/tfjs-core";
+import { type Run, record } from "./replay";
+
+/** Added to the score of a later position. Not -Infinity, which GPU backends may turn into NaN. */
+const HIDDEN = -1e30;
+
+/** What the model remembers of the tokens it has read. Its owner must `clear` it. */
+export class Cache {
+  length = 0;
+  tensors: tf.Tensor[] = [];
+
+  clear(): void {
+    tf.dispose(this.tensors);
+    this.tensors = [];
+    this.length = 0;
+  }
+}
+
+export class Decoder {
+  private readonly emptyShapes: number[][];
+  private readonly run: Run;
+  private runOneToken: Run | undefined;
+  private disposed = false;
+
+  constructor(private readonly graph: GraphModel<tf.io.IOHandlerSync>) {
+    const past = graph.inputs.filter(({ name }) => name.startsWith("past_"));
+    const names = ["input_ids", "position_ids", "attention_mask", ...past.map(({ name }) => name)];
+    const outputs = ["logits", ...past.map(({ name }) => name.replace("past_", "present_"))];
+    this.emptyShapes = past.map(({ shape = [] }) => shape.map((size) => Math.max(size, 0)));
+    this.run = (inputs) => {
+      const named = Object.fromEntries(names.map((name, index) => [name, inputs[index]]));
+      return graph.execute(named, outputs) as tf.Tensor[];
+    };
+  }
+
+  /** Adds `ids` to `cache`, and returns the logits of the token after them. */
+  async read(ids: readonly number[], cache: Cache): Promise<Float32Array> {
+    if (this.disposed) throw new Error("This model was disposed of. Load it again.");
+    const [logits, ...present] = tf.tidy(() => {
+      const past = cache.length ? cache.tensors : this.emptyShapes.map((shape) => tf.zeros(shape));
+      const inputs = [...tokenInputs(ids, cache.length), ...past];
+      return ids.length === 1 ? this.step(inputs) : this.run(inputs);
+    });
+    tf.dispose(cache.tensors);
+    cache.tensors = present;
+    cache.length += ids.length;
+    try {
+      return await logits.data<"float32">();
+    } finally {
+      logits.dispose();
+    }
+  }
+
+  dispose(): void {
+    if (!this.disposed) this.graph.dispose();
+    this.disposed = true;
+  }
+
+  /** From one token to the next only the cache grows, and no kernel's attributes depend on that. */
+  private step(inputs: tf.Tensor[]): tf.Tensor[] {
+    if (this.runOneToken) return this.runOneToken(inputs);
+    const { outputs, replay } = record(this.run, inputs);
+    this.runOneToken = replay;
+    return outputs;
+  }
+}
+
+function tokenInputs(ids: readonly number[], start: number): tf.Tensor[] {
+  const total = start + ids.length;
+  const positions = Int32Array.from(ids, (_, index) => start + index);
+  const mask = new Float32Array(ids.length * total);
+  for (const [row, position] of positions.entries()) {
+    mask.fill(HIDDEN, row * total + position + 1, (row + 1) * total);
+  }
+  return [
+    tf.tensor(Int32Array.from(ids), [1, ids.length], "int32"),
+    tf.tensor(positions, [1, ids.length], "int32"),
+    tf.tensor(mask, [1, 1, ids.length, total]),
+  ];
+}
