@@ -13,6 +13,8 @@ from disco_py.errors import DiscoError
 
 T = TypeVar("T")
 Cursor: TypeAlias = list[int]
+At: TypeAlias = tuple[int, Cursor, int]
+"""The epoch, the buffer, and the rows of it that have been used."""
 FORMAT_VERSION = 1
 """Of handles and places."""
 
@@ -31,9 +33,10 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 class Corpus(ABC):
     """Opened data. It is read a buffer at a time, so memory does not grow with its size."""
 
-    layout: Layout
-    counts: Counts
-    """What became of the rows: all of them for files, those read so far for a stream."""
+    def __init__(self, layout: Layout, counts: Counts) -> None:
+        self.layout = layout
+        self.counts = counts
+        """What became of the rows: all of them for files, those read so far for a stream."""
 
     @property
     @abstractmethod
@@ -105,14 +108,14 @@ class Batches(Iterator[Batch]):
     ) -> None:
         self._corpus, self._batch_size, self._seed = corpus, batch_size, seed
         self._origin = {"version": FORMAT_VERSION, "data": corpus.identity, "seed": str(seed)}
-        self._at: tuple[int, Cursor, int] = (0, [], 0)
+        self._at: At = (0, [], 0)
         if place is not None:
             if any(place.get(key) != value for key, value in self._origin.items()):
                 raise DiscoError(
                     "The saved place in the data belongs to other data, settings or another seed."
                 )
             self._at = (place["epoch"], list(place["buffer"]), place["row"])
-        self._rows = self._endless_rows()
+        self._rows = _endless_rows(corpus, seed, self._at)
 
     def place(self) -> dict[str, Any]:
         """Plain JSON from which `Corpus.batches` goes on with the next batch."""
@@ -120,25 +123,26 @@ class Batches(Iterator[Batch]):
         return {**self._origin, "epoch": epoch, "buffer": list(cursor), "row": row}
 
     def __next__(self) -> Batch:
-        before = self._at
         try:
-            rows = list(islice(self._rows, self._batch_size))
+            taken = list(islice(self._rows, self._batch_size))
         except BaseException:  # the rows of a batch that failed halfway are still to come
-            self._at, self._rows = before, self._endless_rows()
+            self._rows = _endless_rows(self._corpus, self._seed, self._at)
             raise
-        return self._corpus.layout.batch(rows)
+        self._at = taken[-1][0]
+        return self._corpus.layout.batch([row for _, row in taken])
 
-    def _endless_rows(self) -> Iterator[Row]:
-        epoch, start, skip = self._at
-        while True:
-            found = False
-            for cursor, buffer in self._corpus.buffers((self._seed, epoch), start):
-                rows = self._corpus.layout.rows(buffer, random(self._seed, epoch, *cursor))
-                found = found or bool(rows)
-                for number in range(skip, len(rows)):
-                    self._at = (epoch, cursor, number + 1)
-                    yield rows[number]
-                skip = 0
-            if not found:
-                raise DiscoError(f"There is nothing to train on in {self._corpus}.")
-            epoch, start = epoch + 1, []
+
+def _endless_rows(corpus: Corpus, seed: int, at: At) -> Iterator[tuple[At, Row]]:
+    """Each row, after the place that follows it."""
+    epoch, start, skip = at
+    while True:
+        found = False
+        for cursor, buffer in corpus.buffers((seed, epoch), start):
+            rows = corpus.layout.rows(buffer, random(seed, epoch, *cursor))
+            found = found or bool(rows)
+            for number in range(skip, len(rows)):
+                yield (epoch, cursor, number + 1), rows[number]
+            skip = 0
+        if not found:
+            raise DiscoError(f"There is nothing to train on in this part of the data: {corpus}.")
+        epoch, start = epoch + 1, []

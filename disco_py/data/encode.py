@@ -98,7 +98,9 @@ class Encoder:
         self, drafts: list[Draft], encodings: list[Any], document: "_OpenDocument", counts: Counts
     ) -> Examples:
         pending = iter(encodings)
-        all_ids = [[] if type(draft) is Tokenized else next(pending).ids for draft in drafts]
+        all_ids: list[list[int]] = [
+            [] if type(draft) is Tokenized else next(pending).ids for draft in drafts
+        ]
         masked = [(d, ids) for d, ids in zip(drafts, all_ids, strict=True) if type(d) is Masked]
         token_spans = iter(self._token_spans(masked))
         out = _Builder(self._context)
@@ -177,7 +179,7 @@ class Encoder:
 
     @cached_property
     def _byte_lengths(self) -> Ints:
-        """Bytes of text in each token; all 0 unless the tokenizer is byte-level and alters no text."""
+        """Bytes in each token; all 0 unless the tokenizer is byte-level and alters no text."""
         lengths = np.zeros(self._tokenizer.vocab_size, np.int64)
         first = self._backend.pre_tokenizer
         steps = json.loads(first.__getstate__()) if first else {}
@@ -212,7 +214,7 @@ class _OpenDocument:
 
 
 class _Builder:
-    """Collects rows in flat lists: a NumPy call for each short row would cost more than its tokens."""
+    """Collects rows in flat lists: a NumPy call for each would cost more than tokenizing it."""
 
     def __init__(self, context_length: int) -> None:
         self._context = context_length

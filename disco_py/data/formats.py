@@ -5,6 +5,7 @@ import decimal
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -50,7 +51,7 @@ class Formatter:
             log.warning("The task's template is ignored for rows that are already tokenized.")
 
     def drafts(self, records: Iterable[Record], counts: Counts) -> Iterator[Draft]:
-        shapes: dict[tuple[Any, ...], Shape] = {}
+        shapes: dict[tuple[Any, ...], Shape | None] = {}
         for unit, number, row in records:
             if type(row) is RunningText:
                 _note(counts, "text")
@@ -61,26 +62,36 @@ class Formatter:
                     raise DiscoError(
                         f'a record should be an object such as {{"text": "..."}}, not {_show(row)}.'
                     )
-                if not row:
-                    counts.drop("empty")
-                    continue
-                if (key := tuple(row)) not in shapes:
+                # Tables give every row every column, so only cells that hold something count.
+                key = (*row, *[cell is None for cell in row.values()])
+                if key not in shapes:
                     if len(shapes) > 1000:
                         shapes.clear()
-                    shapes[key] = self._shape(row)
-                    _note(counts, shapes[key].format)
-                yield from self._drafts(shapes[key], row, counts)
+                    shapes[key] = self._shape(row, counts)
+                if shape := shapes[key]:
+                    yield from self._drafts(shape, row, counts)
+                else:
+                    counts.drop("empty")
             except DiscoError as error:
                 raise DiscoError(f"{unit} {number}: {error}") from None
             except RecursionError:
                 raise DiscoError(f"{unit} {number}: the record is nested too deeply.") from None
 
-    def _shape(self, row: Mapping[str, Any]) -> Shape:
+    def _shape(self, row: Mapping[str, Any], counts: Counts) -> Shape | None:
+        if not row:
+            return None
         # Some datasets keep their prompts, as text, in a column named `inputs`.
-        inputs = [as_list(cell) for name, cell in row.items() if fold(name) == "inputs"]
-        return self._recogniser.shape(
-            row, any(np.iterable(x) and not isinstance(x, str) for x in inputs)
-        )
+        inputs = (as_list(cell) for name, cell in row.items() if fold(name) == "inputs")
+        are_ids = any(np.iterable(cell) and not isinstance(cell, str) for cell in inputs)
+        shape = self._recogniser.shape(row, are_ids)
+        if shape.variables is None and any(row[name] is None for name in shape.columns.values()):
+            with suppress(DiscoError):
+                filled = [name for name, cell in row.items() if cell is not None]
+                shape = self._recogniser.shape(filled, are_ids)
+            if all(row[name] is None for name in shape.columns.values()):
+                return None
+        _note(counts, shape.format)
+        return shape
 
     def _drafts(self, shape: Shape, row: Mapping[str, Any], counts: Counts) -> Result:
         format, columns, variables = shape
@@ -152,7 +163,8 @@ def _text(cells: Mapping[str, Any], role: str) -> str:
     if isinstance(cell, int | float | np.number | decimal.Decimal | datetime.date | datetime.time):
         return str(cell)
     raise DiscoError(
-        f"the {role} should be text, not {_show(cell)}. A template (data.templates) can make it text."
+        f"the {role} should be text, not {_show(cell)}. "
+        "A template (data.templates) can make it text."
     )
 
 

@@ -66,6 +66,7 @@ def _best_fit(sequences: list[Tokens], width: int) -> list[Row]:
     rows: list[Row] = []
     rooms: list[int] = []  # the sorted keys of `open_rows` that have a row
     open_rows: defaultdict[int, list[Row]] = defaultdict(list)
+    row: Row
     for sequence in sorted(sequences, key=len, reverse=True):
         at = bisect_left(rooms, len(sequence))
         if at == len(rooms):

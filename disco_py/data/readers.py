@@ -30,6 +30,7 @@ KINDS = {
     ".arrow": "arrow",
     ".feather": "arrow",
 }
+NOT_TEXT = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".xls", ".xlsx", ".ods", ".zip", ".zst", ".xz")
 
 
 class RunningText(NamedTuple):
@@ -71,7 +72,12 @@ def kind_of(name: str) -> str:
 
 def read_file(file: IO[bytes], name: str, reading: Reading) -> Iterator[Record]:
     kind = kind_of(name)
-    with _explained(name, reading.encoding):
+    if (suffix := PurePath(name).suffix.lower()) in NOT_TEXT:
+        raise DiscoError(
+            f"{name}: {suffix[1:].upper()} files cannot be read. Export or unpack it as text, "
+            "CSV or JSON Lines, which may be gzipped."
+        )
+    with explained(name, reading.encoding):
         zipped = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         stream: Any = gzip.GzipFile(fileobj=file) if zipped else file
@@ -81,7 +87,7 @@ def read_file(file: IO[bytes], name: str, reading: Reading) -> Iterator[Record]:
             yield from tables.read_table(stream, name, kind, reading)
             return
         encoding = reading.encoding
-        text = io.TextIOWrapper(stream, "utf-8-sig" if _is_utf8(encoding) else encoding)
+        text = io.TextIOWrapper(stream, "utf-8-sig" if is_utf8(encoding) else encoding)
         if kind == "text":
             yield name, 0, RunningText(_chunks(text, name, encoding))
         elif kind == "json":
@@ -92,12 +98,12 @@ def read_file(file: IO[bytes], name: str, reading: Reading) -> Iterator[Record]:
             yield from _csv_rows(_lines(text, name), name, kind, reading)
 
 
-def _is_utf8(encoding: str) -> bool:
+def is_utf8(encoding: str) -> bool:
     return re.sub("[-_]", "", encoding.lower()) == "utf8"
 
 
 @contextmanager
-def _explained(name: str, encoding: str) -> Iterator[None]:
+def explained(name: str, encoding: str) -> Iterator[None]:
     try:
         yield
     except UnicodeError:
@@ -114,7 +120,7 @@ def _not_text(name: str, encoding: str = "plain") -> DiscoError:
 
 
 def _chunks(text: IO[str], name: str, encoding: str) -> Iterator[str]:
-    with _explained(name, encoding):
+    with explained(name, encoding):
         while chunk := text.read(CHUNK):
             if "\0" in chunk:
                 raise _not_text(name)

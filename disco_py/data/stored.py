@@ -28,7 +28,7 @@ class StoredCorpus(Corpus):
     def __init__(
         self, entry: Entry, layout: Layout, holdout: float, ranges: Ints | None = None
     ) -> None:
-        self.layout, self.counts = layout, entry.counts
+        super().__init__(layout, entry.counts)
         self._entry, self._holdout, self._whole = entry, holdout, ranges is None
         self._ranges = np.array([[0, len(entry.sequences) - 1]]) if ranges is None else ranges
         # A place counts this corpus's sequences; a number counts the entry's.
@@ -164,7 +164,8 @@ class StoredCorpus(Corpus):
 
 def _runs(starts: Ints, lengths: Ints) -> Ints:
     """`range(start, start + length)` for each pair, end to end."""
-    return np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+    shifts: Ints = np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
+    return shifts + np.arange(len(shifts))
 
 
 def _choose(sizes: Ints, share: float, seed: int) -> np.ndarray[Any, np.dtype[np.bool]]:

@@ -51,6 +51,21 @@ def read_parquet(
         yield from table_records(batches, names, name, reading, before)
 
 
+def footer(file: Any, name: str) -> Any:
+    with explained(name, "parquet"):
+        return pq.read_metadata(file)
+
+
+def byte_span(row_group: Any, reading: Reading) -> list[int]:
+    """Where in the file each column that may be used starts and ends."""
+    edges = []
+    for column in map(row_group.column, range(row_group.num_columns)):
+        if reading.wanted(column.path_in_schema.partition(".")[0]):
+            start = column.dictionary_page_offset or column.data_page_offset
+            edges += [start, start + column.total_compressed_size]
+    return edges
+
+
 def table_records(
     batches: Iterable[Any], names: list[str], name: str, reading: Reading, number: int = 0
 ) -> Iterator[Record]:
