@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from disco_py.errors import DiscoError, suggest
 
@@ -21,6 +21,10 @@ class Section(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
         defer_build=True,
+    )
+    # JavaScript's msgpack drops a leading byte order mark from a long string, so none is kept.
+    _drop_marks = field_validator("*", mode="before")(
+        lambda value: value.lstrip("\ufeff") if isinstance(value, str) else value
     )
 
 
