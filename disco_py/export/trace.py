@@ -44,7 +44,7 @@ class _Step(nn.Module):
 
 def trace_decoder(model: PreTrainedModel) -> Graph:
     """New tokens and the cache in; the last token's logits and the longer cache out."""
-    program = _export(model)
+    program = trace_program(model)
     signature = program.graph_signature
     examples = {n.name: n.meta["val"] for n in program.graph.find_nodes(op="placeholder")}
     arguments = {str(n): placeholder(*describe(examples[n])) for n in signature.user_inputs}
@@ -57,7 +57,8 @@ def trace_decoder(model: PreTrainedModel) -> Graph:
     return Graph(inputs, dict(zip(names, outputs, strict=True)))
 
 
-def _export(model: PreTrainedModel) -> torch.export.ExportedProgram:
+def trace_program(model: PreTrainedModel) -> torch.export.ExportedProgram:
+    """The same step as PyTorch operations."""
     window = getattr(model.config, "sliding_window", None)
     if window and window < model.config.max_position_embeddings:
         raise UnsupportedError("sliding-window attention")  # our mask would silently replace it
@@ -92,8 +93,8 @@ def _eager_twin(model: PreTrainedModel) -> PreTrainedModel:
     }
     twin = copy.deepcopy(model, shared)
     twin.set_attn_implementation("eager")
-    nn.Module.to(twin, "cpu", torch.float32)
-    return twin.eval()
+    nn.Module.to(twin, "cpu", torch.float32).eval()
+    return twin
 
 
 def _weights(program: torch.export.ExportedProgram) -> dict[str, Node]:

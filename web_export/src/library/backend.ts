@@ -19,19 +19,15 @@ let started: Promise<Backend> | undefined;
 export function startBackend(parameters: number, threads?: number): Promise<Backend> {
   const cores = globalThis.navigator?.hardwareConcurrency ?? 1;
   const wanted = threads ?? (parameters < PARAMETERS_WORTH_THREADS ? 1 : MOST_THREADS);
-  started ??= startWasm(globalThis.crossOriginIsolated ? Math.min(wanted, cores) : 1);
+  started ??= startWasm(globalThis.crossOriginIsolated ? Math.max(1, Math.min(wanted, cores)) : 1);
   return started;
 }
 
 async function startWasm(threads: number): Promise<Backend> {
   const folder = new URL(".", import.meta.url).href;
   setWasmPaths(folder);
-  if (threads > 1) {
-    setThreadsCount(threads);
-  } else {
-    tf.env().set("WASM_HAS_MULTITHREAD_SUPPORT", false);
-  }
-  if (!(await tf.setBackend("wasm"))) {
+  if (threads === 1) tf.env().set("WASM_HAS_MULTITHREAD_SUPPORT", false);
+  if (!(await (threads === 1 ? tf.setBackend("wasm") : startThreaded(threads)))) {
     throw new Error(
       `WebAssembly did not start. Check that the export's .wasm files are in ${folder}, ` +
         "and that this browser allows WebAssembly.",
@@ -39,4 +35,16 @@ async function startWasm(threads: number): Promise<Backend> {
   }
   speedUpAttention();
   return { backend: "wasm", threads: getThreadsCount() };
+}
+
+/** The backend uses at most half of the cores it sees as it starts, so on two it would use one. */
+async function startThreaded(threads: number): Promise<boolean> {
+  setThreadsCount(threads);
+  const cores = { value: 2 * threads, configurable: true };
+  Object.defineProperty(navigator, "hardwareConcurrency", cores);
+  try {
+    return await tf.setBackend("wasm");
+  } finally {
+    Reflect.deleteProperty(navigator, "hardwareConcurrency");
+  }
 }

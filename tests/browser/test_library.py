@@ -1,0 +1,214 @@
+"""disco.js and the exported graph, against PyTorch."""
+
+import json
+import re
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from playwright.sync_api import Error
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+
+from disco_py.export.site import export
+from disco_py.model.generate import generate
+from disco_py.model.store import Model, load_model
+
+SIZES = {"vocab_size": 2100, "bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 160}
+SIZES |= {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
+ARCHITECTURES = {
+    "gelu": GPT2Config(**SIZES, activation_function="gelu", scale_attn_by_inverse_layer_idx=True),
+    "gelu_new, untied": GPT2Config(**SIZES, tie_word_embeddings=False),
+    "one head, relu": GPT2Config(**SIZES | {"num_attention_heads": 1}, activation_function="relu"),
+    "llama, shared keys": LlamaConfig(
+        **SIZES, intermediate_size=48, num_key_value_heads=2, tie_word_embeddings=True
+    ),
+    "llama, biases": LlamaConfig(**SIZES, intermediate_size=48, attention_bias=True),
+}
+DOC_EXAMPLES = re.findall(
+    r"```js\n(.*?)```", (Path(__file__).parents[2] / "docs/export.md").read_text(), re.DOTALL
+)
+
+
+@torch.no_grad()
+def torch_logits(model, ids):
+    return model.module(torch.tensor([ids])).logits[0, -1, : model.tokenizer.vocab_size].numpy()
+
+
+def logit_error(page, model, ids):
+    logits = page.evaluate("async (ids) => JSON.stringify([...await model.logits(ids)])", ids)
+    return np.abs(np.array(json.loads(logits)) - torch_logits(model, ids)).max()
+
+
+def greedy(page, prompt, count):
+    script = "([prompt, n]) => model.generate(prompt, {maxNewTokens: n, temperature: 0})"
+    return page.evaluate(script, [prompt, count])
+
+
+def always_saying(tokenizer, ids):
+    """A model whose token after position i is ids[i], whatever it reads."""
+    sizes = SIZES | {"vocab_size": tokenizer.vocab_size}
+    module = AutoModelForCausalLM.from_config(GPT2Config(**sizes, tie_word_embeddings=False)).eval()
+    with torch.no_grad():
+        module.lm_head.weight.zero_()
+        for position, token in enumerate(ids):
+            module.transformer.wpe.weight[position, position] = 100
+            module.lm_head.weight[token, position] = 10
+    return Model(module, tokenizer)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logits_and_greedy_text_match_pytorch(name, tokenizer, scramble, open_model, tmp_path):
+    torch.manual_seed(0)
+    model = scramble(Model(AutoModelForCausalLM.from_config(ARCHITECTURES[name]).eval(), tokenizer))
+    page = open_model(export(model, tmp_path / "site", dtype="float32"))
+    for length in (1, 1, 2, 7, 129, 160):  # past 128, a prompt is read in two parts
+        assert logit_error(page, model, torch.randint(2048, [length]).tolist()) < 1e-3
+    assert greedy(page, "A class", 30) == generate(
+        model, "A class", max_new_tokens=30, temperature=0
+    )
+
+
+def test_distilgpt2_matches_pytorch(open_model, tmp_path):
+    model = load_model("distilbert/distilgpt2")
+    page = open_model(export(model, tmp_path / "site", dtype="float32"))
+    prompt = "Several hospitals trained one language model, and"
+    assert logit_error(page, model, model.tokenizer.encode(prompt)) < 1e-3
+    assert greedy(page, prompt, 20) == generate(model, prompt, max_new_tokens=20, temperature=0)
+    shutil.rmtree(tmp_path / "site")
+
+
+def test_float16_logits_are_close(lively_model, open_model, tmp_path):
+    page = open_model(export(lively_model, tmp_path / "site"))
+    assert 1e-5 < logit_error(page, lively_model, [5, 900, 33, 2047]) < 0.05
+
+
+def test_greedy_text_is_pythons_past_the_end_of_the_context(lively_model, site, open_model):
+    page = open_model(site)
+    assert logit_error(page, lively_model, list(range(24))) < 1e-3
+    for prompt in (
+        "",
+        "The",
+        "naïve 😀",
+        "a<|endoftext|>",
+        " a" * 23,
+        " a" * 24,
+        "if x else y " * 30,
+    ):
+        expected = generate(lively_model, prompt, max_new_tokens=70, temperature=0)
+        assert len(set(lively_model.tokenizer.encode(expected))) > 10
+        assert greedy(page, prompt, 70) == expected
+    assert greedy(page, "The", 0) == ""
+
+
+def test_pieces_are_whole_characters_and_end_of_text_stops(tokenizer, open_model, tmp_path):
+    ids = [*tokenizer.encode("é😀 ok"), tokenizer.eos_id, *tokenizer.encode("never")]
+    page = open_model(export(always_saying(tokenizer, ids), tmp_path / "site"))
+    pieces = "(n) => Array.fromAsync(model.stream('', {temperature: 0, maxNewTokens: n}))"
+    whole = page.evaluate(pieces, 100)
+    assert whole[:2] == ["é", "😀"]
+    assert "".join(whole) == "é😀 ok"
+    assert "".join(page.evaluate(pieces, 4)) == tokenizer.decode(ids[:4]) == "é\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(0.5, 0, 1), (1, 5, 1), (0.6, 0, 0.3), (1.5, 12, 0.6)]
+)
+def test_samples_follow_temperature_then_top_k_then_top_p(
+    temperature, top_k, top_p, lively_model, site, open_model
+):
+    logits, ids = torch.tensor(torch_logits(lively_model, [0])).sort(descending=True)
+    chances = (logits[: top_k or None] / temperature).double().softmax(0)
+    chances = chances[chances.cumsum(0) - chances < top_p]
+    chances /= chances.sum()
+    draws = open_model(site).evaluate(
+        """async (options) => {
+            const ids = [], onToken = (id) => ids.push(id);
+            for (let seed = 0; seed < 1000; seed++) {
+                await model.generate("", {...options, seed, maxNewTokens: 1, onToken});
+            }
+            return ids;
+        }""",
+        {"temperature": temperature, "topK": top_k, "topP": top_p},
+    )
+    counts = Counter(draws)
+    kept = ids[: len(chances)].tolist()
+    assert len(kept) > 2
+    assert set(counts) <= set(kept)
+    seen = torch.tensor([counts[token] for token in kept]) / len(draws)
+    assert (seen.cumsum(0) - chances.cumsum(0)).abs().max() < 0.05
+
+
+def test_a_seed_repeats_its_text_even_beside_other_generations(site, open_model):
+    texts = open_model(site).evaluate(
+        "Promise.all([1, 1, 2, undefined, undefined].map((seed) => model.generate('A', {seed})))"
+    )
+    assert texts[0] == texts[1]
+    assert len(set(texts)) == 4
+
+
+def test_no_tensor_outlives_a_generation_however_it_ends(site, open_model):
+    before, after, disposed, reason = open_model(site).evaluate(
+        """async () => {
+            const before = disco.memory(), endless = {maxNewTokens: 1e9, temperature: 0};
+            await model.generate("One two three four five", {maxNewTokens: 60});
+            await model.logits("x");
+            for await (const _ of model.stream("The", endless)) break;
+            const signal = AbortSignal.timeout(50);
+            const reason = await model.generate("The", {...endless, signal}).catch((e) => e.name);
+            const after = disco.memory();
+            model.dispose();
+            return [before, after, disco.memory(), reason];
+        }"""
+    )
+    assert before == after
+    assert disposed == {"tensors": 0, "buffers": 0, "bytes": 0}
+    assert reason == "TimeoutError"
+
+
+def test_bad_arguments_are_named(site, open_model):
+    page = open_model(site)
+    for call, message in {
+        "model.generate('a', {temperature: -1})": "temperature must be 0 or more, not -1",
+        "model.generate('a', {topP: 0})": "topP must be above 0",
+        "model.generate('a', {maxNewTokens: '5'})": 'maxNewTokens must be a whole.* not "5"',
+        "model.generate()": "The prompt must be text",
+        "model.logits([2048])": "2048 is not a token id",
+        "disco.load('nowhere')": r"nowhere/model.json \(HTTP 404\)",
+        "model.dispose(), model.generate('a')": "disposed of",
+    }.items():
+        with pytest.raises(Error, match=message):
+            page.evaluate(call)
+
+
+def test_a_diverged_model_says_so(tokenizer, open_model, tmp_path):
+    model = always_saying(tokenizer, [1])
+    model.module.transformer.h[0].mlp.c_fc.weight.data[0, 0] = torch.nan
+    with pytest.raises(Error, match="diverge"):
+        greedy(open_model(export(model, tmp_path / "site")), "a", 1)
+
+
+def test_the_documented_example_runs_in_node(lively_model, site):
+    command = ["node", "--input-type=module", "--eval", DOC_EXAMPLES[0]]
+    result = subprocess.run(command, cwd=site.parent, capture_output=True, timeout=60)
+    assert result.stderr == b""
+    expected = generate(lively_model, "The", max_new_tokens=20, temperature=0)
+    assert result.stdout.decode().startswith(expected + "\n")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "wasm"])
+def test_stock_tensorflow_js_runs_the_graph_as_documented(
+    backend, lively_model, site, open_model, node_modules
+):
+    page = open_model(site)  # which also shows that the two copies of the library coexist
+    for name in ("core", "converter", f"backend-{backend}"):
+        page.add_script_tag(path=node_modules / f"@tensorflow/tfjs-{name}/dist/tf-{name}.min.js")
+    page.add_script_tag(content=DOC_EXAMPLES[1])
+    assert page.evaluate("(name) => (tf.wasm?.setWasmPaths('site/'), tf.setBackend(name))", backend)
+    ids = [17, 400, 3, 1999, 64]
+    logits = page.evaluate("async (ids) => [...await nextLogits(ids)]", ids)
+    assert np.abs(np.array(logits) - torch_logits(lively_model, ids)).max() < 1e-3
+    assert logit_error(page, lively_model, ids) < 1e-3
