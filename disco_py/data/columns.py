@@ -106,6 +106,13 @@ class Recogniser:
                     f'there is no column "{name}" for the {role}. The columns are {listed}. '
                     f"Name one with --column {role}=COLUMN."
                 )
+        for format in self._formats:
+            missing = [role for role in FORMATS[format] if role not in map(fold, names)]
+            if len(missing) == 1 < len(FORMATS[format]):
+                return (
+                    f'there is no "{missing[0]}" among the columns {listed}. '
+                    f"Add it, or name it with --column {missing[0]}=COLUMN."
+                )
         expected = "; ".join(" and ".join(FORMATS[format]) for format in self._formats)
         roles = FORMATS["input/output" if len(names) > 1 else "text"]
         if len(self._formats) < len(FORMATS):

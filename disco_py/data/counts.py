@@ -21,8 +21,9 @@ class Counts:
     """Tokens that the model is asked to predict, which the first of a sequence never is."""
     formats: list[str] = field(default_factory=list)
 
-    def drop(self, reason: str) -> None:
-        self.dropped[reason] = self.dropped.get(reason, 0) + 1
+    def drop(self, reason: str, rows: int = 1) -> None:
+        if rows:
+            self.dropped[reason] = self.dropped.get(reason, 0) + rows
 
     def rows(self) -> str:
         reasons = "; ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
@@ -38,5 +39,5 @@ class Counts:
 
     def require_trained(self, name: str) -> None:
         if not self.trained:
-            cause = self.rows() if self.dropped else "it is empty"
+            cause = self.rows() if self.dropped.keys() - {"empty"} else "it is empty"
             raise DiscoError(f"{name} has nothing to train on: {cause}.")

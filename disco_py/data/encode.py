@@ -1,274 +1,182 @@
-"""Drafts to tokens and labels, cut into sequences that fit the context."""
+"""Drafts to tokens and labels, cut into sequences that fit the context.
 
-import json
-from array import array
+Rows are handled a batch at a time, end to end in one array: a NumPy call for each short row would
+cost more than tokenizing it.
+"""
+
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, pairwise, takewhile
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
-from tokenizers.pre_tokenizers import ByteLevel
+from numpy.typing import ArrayLike
 
 from disco_py.data.counts import Counts
-from disco_py.data.packing import IGNORED, Ints, Tokens
+from disco_py.data.masks import Masked, Masker
+from disco_py.data.packing import IGNORED, Flags, Ints, Tokens
 from disco_py.data.passages import Passage
 from disco_py.data.pretokenized import Tokenized
 from disco_py.task.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**18
 BATCH_DRAFTS = 2048
-MAX_TOKEN_CHARACTERS = 256
-"""Text beyond this many characters for each position of the context is cut without being read."""
-UNTRAINED = "with no trained token within the context"
-
-
-class Masked(NamedTuple):
-    """One sequence, of which some stretches are trained."""
-
-    text: str
-    spans: Sequence[int]
-    """Start, end, start, end... in characters. A token that overlaps a span is trained."""
-    framed: bool
-    """Whether it gets BOS and EOS from us. A chat template writes its own."""
-
+BATCHES_AHEAD = 3
+NOTHING_TRAINED = "with no trained token"
 
 Draft: TypeAlias = Passage | Masked | Tokenized
 
 
-@dataclass(frozen=True)
-class Examples:
+class Examples(NamedTuple):
     """Consecutive sequences. Those of one row of the source follow each other."""
 
     tokens: Tokens
     starts: Ints
     lengths: Ints
-    opens: NDArray[np.bool]
+    opens: Flags
     """Whether each sequence is the first of its row."""
-    trained: NDArray[np.bool]
+    trained: Flags
     """Whether each sequence has a token to predict."""
+
+    @classmethod
+    def counted(cls, tokens: Tokens, lengths: ArrayLike, opens: ArrayLike, counts: Counts) -> Self:
+        lengths, opens = np.asarray(lengths, np.int64), np.asarray(opens, bool)
+        starts = np.cumsum(lengths) - lengths
+        predicted = tokens[:, 1] != IGNORED
+        predicted[starts] = False
+        counts.kept += int(opens.sum())
+        counts.tokens += len(tokens)
+        counts.trained += int(predicted.sum())
+        return cls(tokens, starts, lengths, opens, np.logical_or.reduceat(predicted, starts))
 
     def sequences(self) -> list[Tokens]:
         bounds = zip(self.starts[self.trained], self.lengths[self.trained], strict=True)
         return [self.tokens[start : start + length] for start, length in bounds]
 
 
+@dataclass
+class _Document:
+    """The document being read: the tokens that do not fill a window yet."""
+
+    ids: list[int] = field(default_factory=list)
+    opens: bool = True
+
+
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, context_length: int) -> None:
-        self._tokenizer, self._backend, self._context = tokenizer, tokenizer.backend, context_length
+        self._backend, self._eos, self._context = (
+            tokenizer.backend,
+            tokenizer.eos_id,
+            context_length,
+        )
+        self._masker = Masker(tokenizer)
         probe = self._backend.encode("a")
-        added = sum(takewhile(bool, probe.special_tokens_mask))
-        self._bos: list[int] = probe.ids[:added]
+        self._bos: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
 
     def encode(self, drafts: Iterable[Draft], counts: Counts) -> Iterator[Examples]:
+        document = _Document()
+        for batch, encodings in self._tokenized(drafts):
+            if isinstance(batch[0], Passage):
+                yield self._windows(batch, encodings, document, counts)
+            elif isinstance(batch[0], Masked):
+                yield self._masked(batch, encodings, counts)
+            else:
+                yield _as_given(batch, counts)
+
+    def _tokenized(self, drafts: Iterable[Draft]) -> Iterator[tuple[list[Any], list[Any]]]:
         """The next batch is read, and the last one assembled, while the tokenizer works."""
-        document = _OpenDocument([], True)
-        with ThreadPoolExecutor(1) as pool:
-            waiting: list[tuple[list[Draft], Future[list[Any]]]] = []
-            for batch in chain(self._batches(drafts), [[]]):
-                if batch:
-                    texts = [self._clipped(d) for d in batch if not isinstance(d, Tokenized)]
-                    work = self._backend.encode_batch_fast
-                    waiting.append((batch, pool.submit(work, texts, add_special_tokens=False)))
-                while len(waiting) > (2 if batch else 0):
-                    done, encodings = waiting.pop(0)
-                    yield self._assemble(done, encodings.result(), document, counts)
+        waiting: deque[tuple[list[Draft], Future[list[Any]]]] = deque()
+        # With two threads, one keeps the tokenizer busy while the other waits for the GIL.
+        with ThreadPoolExecutor(2) as pool:
+            for batch in _batches(drafts):
+                texts = [] if isinstance(batch[0], Tokenized) else [draft[0] for draft in batch]
+                work = self._backend.encode_batch_fast
+                waiting.append((batch, pool.submit(work, texts, add_special_tokens=False)))
+                if len(waiting) > BATCHES_AHEAD:
+                    batch, future = waiting.popleft()
+                    yield batch, future.result()
+            for batch, future in waiting:
+                yield batch, future.result()
 
-    def _batches(self, drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
-        batch: list[Draft] = []
-        size = 0
-        for draft in drafts:
-            batch.append(draft)
-            size += len(draft[0])
-            if size >= BATCH_CHARACTERS or len(batch) == BATCH_DRAFTS:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
-
-    def _clipped(self, draft: Passage | Masked) -> str:
-        if type(draft) is Passage:
-            return draft.text
-        return draft.text[: (self._context + 16) * MAX_TOKEN_CHARACTERS]
-
-    def _assemble(
-        self, drafts: list[Draft], encodings: list[Any], document: "_OpenDocument", counts: Counts
+    def _windows(
+        self, passages: list[Passage], encodings: list[Any], document: _Document, counts: Counts
     ) -> Examples:
-        pending = iter(encodings)
-        all_ids: list[list[int]] = [
-            [] if type(draft) is Tokenized else next(pending).ids for draft in drafts
-        ]
-        masked = [(d, ids) for d, ids in zip(drafts, all_ids, strict=True) if type(d) is Masked]
-        token_spans = iter(self._token_spans(masked))
-        out = _Builder(self._context)
-        context, bos, eos = self._context, self._bos, self._tokenizer.eos_id
-        for draft, ids in zip(drafts, all_ids, strict=True):
-            if isinstance(draft, Masked):
-                spans = next(token_spans)
-                if draft.framed:
-                    if ids[-1:] != [eos]:
-                        ids.append(eos)
-                    spans[-1] = len(ids)
-                    if bos and ids[: len(bos)] != bos:
-                        ids, spans = bos + ids, [edge + len(bos) for edge in spans]
-                truncated = len(ids) > context
-                if truncated:
-                    ids, spans = ids[:context], [min(edge, context) for edge in spans]
-                kept = out.add_masked(ids, spans)
-            elif isinstance(draft, Passage):
-                ids = ids[draft.skip :]
-                if draft.first:
-                    document.ids, document.opens = [] if ids[: len(bos)] == bos else bos, True
-                ids = document.ids + ids
-                if draft.last and ids[-1:] != [eos]:
-                    ids.append(eos)
-                # What does not fill a window waits for the document's next passage.
-                ready = len(ids) if draft.last else max(len(ids) - 1, 0) // context * context
-                kept, truncated = len(ids) > 1 or not document.opens, False
-                if ready and kept:
-                    out.add_windows(ids[:ready], document.opens)
-                    document.opens = False
-                document.ids = ids[ready:]
-                if not draft.last:
-                    continue
-            else:
-                kept, truncated = out.add_tokenized(draft), draft.truncated
-            if kept:
-                counts.kept += 1
-                counts.truncated += truncated
-            else:
-                counts.drop(UNTRAINED if truncated else "with no trained token")
-        return out.finish(counts)
+        flat: list[int] = []
+        lengths: list[int] = []
+        opens: list[bool] = []
+        for passage, encoding in zip(passages, encodings, strict=True):
+            ids = encoding.ids[passage.skip :]
+            if passage.first:
+                document.ids, document.opens = [] if ids[:1] == self._bos else self._bos, True
+            ids = document.ids + ids
+            if passage.last and ids[-1:] != [self._eos]:
+                ids.append(self._eos)
+            if passage.last and document.opens and len(ids) < 2:
+                counts.drop(NOTHING_TRAINED)
+                continue
+            ready = len(ids)
+            if not passage.last:  # a token always waits, to show whether the last one is an EOS
+                ready = max(ready - 1, 0) // self._context * self._context
+            for start in range(0, ready, self._context):
+                lengths.append(min(self._context, ready - start))
+                opens.append(document.opens)
+                document.opens = False
+            flat += ids[:ready]
+            document.ids = ids[ready:]
+        tokens = np.fromiter(flat, np.int32, len(flat))[:, None].repeat(2, axis=1)
+        return Examples.counted(tokens, lengths, opens, counts)
 
-    def _token_spans(self, masked: list[tuple[Masked, list[int]]]) -> list[list[int]]:
-        """Each draft's spans, counted in tokens.
+    def _masked(self, drafts: list[Masked], encodings: list[Any], counts: Counts) -> Examples:
+        lengths = np.fromiter(map(len, encodings), np.int64)
+        ids = np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int32, lengths.sum())
+        labels = np.where(self._masker.trained(drafts, ids, lengths), ids, np.int32(IGNORED))
+        tokens = np.stack([ids, labels], axis=1)
 
-        Offsets cost the tokenizer a third of its time. Where a text's tokens spell exactly its
-        bytes, their lengths give the same answer.
-        """
-        if not masked:
-            return []
-        bounds = np.cumsum([0, *(len(ids) for _, ids in masked)])
-        flat = np.fromiter(chain.from_iterable(ids for _, ids in masked), np.int64, bounds[-1])
-        ends = np.append(0, np.cumsum(self._byte_lengths[flat]))
-        bases = ends[bounds].tolist()
-        edges: list[int] = []
-        exact = []
-        for (draft, _), (base, end) in zip(masked, pairwise(bases), strict=True):
-            text, spans, _ = draft
-            size = len(text)
-            if not text.isascii():
-                size, spans = len(text.encode()), _in_bytes(text, spans)
-            exact.append(size == end - base)
-            edges += [base + edge for edge in spans]
-        sizes = [len(draft.spans) for draft, _ in masked]
-        found = _overlapping(ends[:-1], ends[1:], edges) - np.repeat(bounds[:-1], sizes)
-        numbers = found.tolist()
-        result = [numbers[a:b] for a, b in pairwise([0, *np.cumsum(sizes).tolist()])]
-        others = [number for number, fits in enumerate(exact) if not fits]
-        texts = [self._clipped(masked[number][0]) for number in others]
-        encodings = self._backend.encode_batch(texts, add_special_tokens=False) if texts else []
-        for number, encoding in zip(others, encodings, strict=True):
-            offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
-            spans = masked[number][0].spans
-            result[number] = _overlapping(offsets[:, 0], offsets[:, 1], spans).tolist()
-        return result
+        framed = np.array([draft.framed for draft in drafts]) & (lengths > 0)
+        for token, label, is_last in [
+            (self._eos, self._eos, 1),
+            *((b, IGNORED, 0) for b in self._bos),
+        ]:
+            at = (np.cumsum(lengths) - lengths * (not is_last))[framed]
+            missing = tokens[at - is_last, 0] != token
+            tokens = np.insert(tokens, at[missing], (token, label), axis=0)
+            lengths[framed] += missing
 
-    @cached_property
-    def _byte_lengths(self) -> Ints:
-        """Bytes in each token; all 0 unless the tokenizer is byte-level and alters no text."""
-        lengths = np.zeros(self._tokenizer.vocab_size, np.int64)
-        first = self._backend.pre_tokenizer
-        steps = json.loads(first.__getstate__()) if first else {}
-        spells = isinstance(first, ByteLevel) or any(
-            step["type"] == "ByteLevel" for step in steps.get("pretokenizers", ())
-        )
-        if spells and self._backend.normalizer is None:
-            vocabulary = self._backend.get_vocab(with_added_tokens=False)
-            lengths[list(vocabulary.values())] = list(map(len, vocabulary))
-            for number, token in self._backend.get_added_tokens_decoder().items():
-                lengths[number] = len(token.content.encode())
-        return lengths
+        rows = np.repeat(np.arange(len(drafts)), lengths)
+        positions = np.arange(len(tokens)) - (np.cumsum(lengths) - lengths)[rows]
+        fits, too_long = positions < self._context, lengths > self._context
+        kept = np.zeros(len(drafts), bool)
+        kept[rows[fits & (positions > 0) & (tokens[:, 1] != IGNORED)]] = True
+        counts.truncated += int((kept & too_long).sum())
+        counts.drop(f"{NOTHING_TRAINED} within the context", int((~kept & too_long).sum()))
+        counts.drop(NOTHING_TRAINED, int((~kept & ~too_long).sum()))
+        lengths = lengths[kept].clip(max=self._context)
+        tokens = tokens.compress(fits & kept[rows], axis=0)
+        return Examples.counted(tokens, lengths, np.ones(len(lengths)), counts)
 
 
-def _in_bytes(text: str, edges: Sequence[int]) -> list[int]:
-    total = 0
-    return [total := total + len(text[a:b].encode()) for a, b in pairwise([0, *edges])]
+def _as_given(rows: Sequence[Tokenized], counts: Counts) -> Examples:
+    kept = [row for row in rows if (row.tokens[1:, 1] != IGNORED).any()]
+    counts.drop(NOTHING_TRAINED, len(rows) - len(kept))
+    counts.truncated += sum(row.truncated for row in kept)
+    tokens = np.concatenate([rows[0].tokens[:0], *(row.tokens for row in kept)])
+    lengths = [length for row in kept for length in row.lengths]
+    opens = [number == 0 for row in kept for number in range(len(row.lengths))]
+    return Examples.counted(tokens, lengths, opens, counts)
 
 
-def _overlapping(starts: Ints, ends: Ints, edges: Sequence[int]) -> Ints:
-    """For spans as start, end, start, end..., the same for the tokens that overlap them."""
-    found = np.array(edges, np.int64)
-    found[0::2] = np.searchsorted(ends, found[0::2], side="right")
-    found[1::2] = np.searchsorted(starts, found[1::2], side="left")
-    return found
-
-
-@dataclass
-class _OpenDocument:
-    ids: list[int]
-    opens: bool
-
-
-class _Builder:
-    """Collects rows in flat lists: a NumPy call for each would cost more than tokenizing it."""
-
-    def __init__(self, context_length: int) -> None:
-        self._context = context_length
-        self._ids = array("i")
-        self._edges: list[int] = []
-        self._lengths: list[int] = []
-        self._opening: list[int] = []
-        self._given: list[tuple[int, Tokens]] = []
-
-    def add_masked(self, ids: list[int], spans: list[int]) -> bool:
-        at = len(self._ids)
-        if len(spans) == 2:
-            if spans[1] <= max(spans[0], 1):
-                return False
-        elif not any(
-            end > max(start, 1) for start, end in zip(spans[::2], spans[1::2], strict=True)
-        ):
-            return False
-        self._opening.append(len(self._lengths))
-        self._lengths.append(len(ids))
-        self._edges += [at + edge for edge in spans]
-        self._ids.fromlist(ids)
-        return True
-
-    def add_windows(self, ids: list[int], opens: bool) -> None:
-        if opens:
-            self._opening.append(len(self._lengths))
-        whole, rest = divmod(len(ids), self._context)
-        self._lengths += [self._context] * whole + [rest] * (rest > 0)
-        self._edges += [len(self._ids), len(self._ids) + len(ids)]
-        self._ids.fromlist(ids)
-
-    def add_tokenized(self, row: Tokenized) -> bool:
-        if (row.tokens[1:, 1] == IGNORED).all():
-            return False
-        self._opening.append(len(self._lengths))
-        self._lengths += row.lengths
-        self._given.append((len(self._ids), row.tokens))
-        self._ids.frombytes(row.tokens[:, 0].tobytes())
-        return True
-
-    def finish(self, counts: Counts) -> Examples:
-        ids, edges = np.array(self._ids, np.int32), np.array(self._edges, np.int64)
-        begun, ended = (np.bincount(edges[side::2], minlength=len(ids) + 1) for side in (0, 1))
-        labels = np.where(np.cumsum(begun - ended)[:-1] > 0, ids, np.int32(IGNORED))
-        for at, given in self._given:
-            labels[at : at + len(given)] = given[:, 1]
-        lengths = np.array(self._lengths, np.int64)
-        starts = np.cumsum(lengths) - lengths
-        predicted = labels != IGNORED
-        predicted[starts] = False
-        opens = np.zeros(len(lengths), bool)
-        opens[self._opening] = True
-        counts.tokens += len(ids)
-        counts.trained += int(predicted.sum())
-        trained = np.logical_or.reduceat(predicted, starts)
-        return Examples(np.stack([ids, labels], axis=1), starts, lengths, opens, trained)
+def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
+    """Runs of drafts of one kind."""
+    batch: list[Draft] = []
+    kind, room = None, 0
+    for draft in drafts:
+        if room <= 0 or type(draft) is not kind:
+            if batch:
+                yield batch
+            batch, kind, room = [], type(draft), BATCH_CHARACTERS
+        batch.append(draft)
+        room -= len(draft[0]) + BATCH_CHARACTERS // BATCH_DRAFTS
+    if batch:
+        yield batch

@@ -14,7 +14,8 @@ import numpy as np
 from disco_py.data import chat
 from disco_py.data.columns import Recogniser, Shape, fold
 from disco_py.data.counts import Counts
-from disco_py.data.encode import Draft, Masked
+from disco_py.data.encode import Draft
+from disco_py.data.masks import Masked
 from disco_py.data.options import ReadOptions
 from disco_py.data.passages import PASSAGE, Passage, passages
 from disco_py.data.pretokenized import as_list, check_row
@@ -25,6 +26,8 @@ from disco_py.task.data import DataSpec
 from disco_py.task.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+MAX_TOKEN_CHARACTERS = 256
+"""Text beyond this many characters for each position of the context is cut without being read."""
 Result: TypeAlias = Iterable[Draft]
 
 
@@ -42,6 +45,7 @@ class Formatter:
         self.reading = Reading(
             options.encoding, self._recogniser.wanted, self._recogniser.is_header
         )
+        self._longest = (context_length + 16) * MAX_TOKEN_CHARACTERS
         self._warned = False
 
     def warn_if_ignored(self, counts: Counts) -> None:
@@ -62,8 +66,8 @@ class Formatter:
                     raise DiscoError(
                         f'a record should be an object such as {{"text": "..."}}, not {_show(row)}.'
                     )
-                # Tables give every row every column, so only cells that hold something count.
-                key = (*row, *[cell is None for cell in row.values()])
+                # Types count too: a table gives every row every column, if only as None.
+                key = (*row, *map(type, row.values()))
                 if key not in shapes:
                     if len(shapes) > 1000:
                         shapes.clear()
@@ -104,7 +108,7 @@ class Formatter:
                 given = "\n\n".join(filter(None, [_text(cells, "instruction"), given]))
             if given and not given[-1].isspace() and not answer[:1].isspace():
                 given += " "
-            return _pair(given, answer, counts)
+            return self._pair(given, answer, counts)
         if format == "text":
             text = _text(cells, "text")
             if len(text) <= PASSAGE and text.strip():
@@ -119,7 +123,7 @@ class Formatter:
             earlier = chat.messages(cells["prompt"])
             turns = earlier + chat.messages(cells["completion"])
             return self._conversation(turns, len(earlier), cells, counts)
-        return _pair(_text(cells, "prompt"), _text(cells, "completion"), counts)
+        return self._pair(_text(cells, "prompt"), _text(cells, "completion"), counts)
 
     def _document(self, chunks: Iterator[str], counts: Counts) -> Result:
         head = next(chunks, ""), next(chunks, "")
@@ -137,14 +141,14 @@ class Formatter:
             return ()
         self._chat = self._chat or chat.sandbox(self.spec, self.tokenizer)
         text, spans = self._chat.render_chat(turns, trained, as_list(cells.get("tools")))
-        return (Masked(_valid(text), spans, False),)
+        return (Masked(_valid(text[: self._longest]), spans, False),)
 
-
-def _pair(given: str, answer: str, counts: Counts) -> Result:
-    if not answer.strip():
-        counts.drop("with an empty answer")
-        return ()
-    return (Masked(given + answer, (len(given), len(given) + len(answer)), True),)
+    def _pair(self, given: str, answer: str, counts: Counts) -> Result:
+        if not answer.strip():
+            counts.drop("with an empty answer")
+            return ()
+        text = (given + answer)[: self._longest]
+        return (Masked(text, (len(given), len(text)), True),)
 
 
 def _note(counts: Counts, format: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from disco_py.data import cache
 from disco_py.data.corpus import FORMAT_VERSION, Corpus
 from disco_py.data.counts import Counts
-from disco_py.data.encode import Masked
+from disco_py.data.masks import Masked
 from disco_py.data.options import ReadOptions
 from disco_py.data.packing import Layout
 from disco_py.data.passages import Passage

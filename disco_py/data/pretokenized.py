@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from disco_py.data.packing import IGNORED, Ints, Tokens
+from disco_py.data.packing import IGNORED, Flags, Ints, Tokens
 from disco_py.data.readers import DECODER
 from disco_py.errors import DiscoError
 
@@ -86,9 +86,7 @@ def _integers(name: str, values: Any) -> Ints:
     raise DiscoError(f"{name} should be a list of whole numbers, not {str(values)[:60]}.")
 
 
-def _mask(
-    name: str, columns: Mapping[str, Ints], length: int
-) -> np.ndarray[Any, np.dtype[np.bool]]:
+def _mask(name: str, columns: Mapping[str, Ints], length: int) -> Flags:
     if name not in columns:
         return np.ones(length, bool)
     if len(odd := columns[name][columns[name] & ~1 != 0]):

@@ -88,6 +88,9 @@ def read_file(file: IO[bytes], name: str, reading: Reading) -> Iterator[Record]:
             return
         encoding = reading.encoding
         text = io.TextIOWrapper(stream, "utf-8-sig" if is_utf8(encoding) else encoding)
+        if kind == "jsonl":  # some hold an array after all
+            kind = "json" if text.read(64).lstrip().startswith("[") else kind
+            text.seek(0)
         if kind == "text":
             yield name, 0, RunningText(_chunks(text, name, encoding))
         elif kind == "json":
@@ -107,14 +110,14 @@ def explained(name: str, encoding: str) -> Iterator[None]:
     try:
         yield
     except UnicodeError:
-        raise _not_text(name, encoding.upper()) from None
+        raise _not_text(name, f"{encoding.upper()} text") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DiscoError(f"{name} is a damaged or incomplete gzip file ({error}).") from None
 
 
-def _not_text(name: str, encoding: str = "plain") -> DiscoError:
+def _not_text(name: str, what: str = "plain text: it holds a NUL character") -> DiscoError:
     return DiscoError(
-        f"{name} is not {encoding} text. Save it as UTF-8 text, CSV or JSON Lines, or name its "
+        f"{name} is not {what}. Save it as UTF-8 text, CSV or JSON Lines, or name its "
         "encoding, as in --encoding cp1252 or --encoding utf-16."
     )
 
@@ -159,7 +162,7 @@ def json_lines(lines: Iterable[str], unit: str) -> Iterator[Record]:
                 if end < len(line):
                     raise ValueError("more follows the record")
             except (ValueError, RecursionError) as error:
-                hint = "JSON Lines has one whole object on each line; an array goes in a .json file"
+                hint = f"Each line must be one whole object, and this one starts {line[:30]!r}"
                 raise DiscoError(f"{_not_json(f'{unit} {number}', error)} {hint}.") from None
             yield unit, number, row
 
@@ -230,7 +233,10 @@ def _csv_rows(lines: Iterator[str], name: str, kind: str, reading: Reading) -> I
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     head = list(islice(lines, TITLE_ROWS))
     skipped, separator = _find_header(head, "\t,;|" if kind == "tsv" else ",;\t|", reading)
-    reader = csv.reader(chain(head[skipped:], lines), delimiter=separator, strict=True)
+    # A header typed as "a, b" shows that a space after the separator is not part of a cell.
+    spaced = f"{separator} " in "".join(head[skipped : skipped + 1])
+    rest = chain(head[skipped:], lines)
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
     unit, number = f"{name}, line", skipped + 1
     header: list[str] = []
     try:
@@ -262,11 +268,19 @@ def _csv_rows(lines: Iterator[str], name: str, kind: str, reading: Reading) -> I
 def _find_header(head: list[str], separators: str, reading: Reading) -> tuple[int, str]:
     """The lines above the header, and the separator. Failing that, the likeliest, for the error."""
     guesses = []
+    above = dict.fromkeys(separators, 0)
     for skipped, line in enumerate(head):
-        splits = [(next(csv.reader([line], delimiter=s), []), s) for s in separators]
+        splits = [
+            (next(csv.reader([line], delimiter=s, skipinitialspace=True), []), s)
+            for s in separators
+        ]
         for cells, separator in sorted(splits, key=lambda split: -len(split[0])):
-            if reading.is_header(cells):
+            filled = sum(map(bool, cells))
+            # One cell that says "text", under a row as full as its own, is data.
+            stands_out = filled > above[separator] or sum(map(reading.wanted, cells)) > 1
+            if stands_out and reading.is_header(cells):
                 return skipped, separator
-            guesses.append((min(2, sum(map(bool, cells))), -skipped, len(cells), separator))
+            above[separator] = filled
+            guesses.append((min(2, filled), -skipped, len(cells), separator))
     _, skipped, _, separator = max(guesses, default=(0, 0, 0, ","))
     return -skipped, separator

@@ -10,7 +10,7 @@ import numpy as np
 from disco_py.data.cache import Entry, key_of
 from disco_py.data.corpus import FORMAT_VERSION, Corpus, Cursor, random
 from disco_py.data.counts import plural
-from disco_py.data.packing import Ints, Layout, Tokens
+from disco_py.data.packing import Flags, Ints, Layout, Tokens
 from disco_py.errors import DiscoError
 
 BUFFER_TOKENS = 2**18
@@ -168,7 +168,7 @@ def _runs(starts: Ints, lengths: Ints) -> Ints:
     return shifts + np.arange(len(shifts))
 
 
-def _choose(sizes: Ints, share: float, seed: int) -> np.ndarray[Any, np.dtype[np.bool]]:
+def _choose(sizes: Ints, share: float, seed: int) -> Flags:
     """Which units to hold out; none if whole ones cannot come near `share` of the tokens."""
     total = int(sizes.sum())
     target = share * total

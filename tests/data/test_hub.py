@@ -110,7 +110,7 @@ def test_config_split_and_path_choose_the_files(hub, read):
     assert chosen("/*/train-*") == ["de/train-0", "en/train-0"]
     with pytest.raises(DiscoError, match="--config: en, de"):
         chosen()
-    with pytest.raises(DiscoError, match='no split "tset".*"test"'):
+    with pytest.raises(DiscoError, match=r'no split "tset".*"test"'):
         chosen(config="en", split="tset")
 
 

@@ -24,6 +24,8 @@ CSV = 'input,output\nAgent: ,007\n"Say ""a, b""\nnow",NA\n'
     [
         ("a.jsonl", LINES),
         ("A.NDJSON", LINES.strip()),
+        ("a.jsonl", "\ufeff" + json.dumps(ROWS, indent=1)),
+        ("a.csv", 'input, output\nAgent: , 007\n"Say ""a, b""\nnow", "NA"\n'),
         ("a.json", LINES),
         ("a.json", json.dumps(ROWS)),
         ("a.json", "\ufeff" + json.dumps(ROWS, indent=1).replace("\n", "\r\n")),
@@ -90,6 +92,8 @@ def test_another_encoding_is_refused_until_it_is_named(read, tmp_path):
         ("a.csv", b'input,output\n"a\nb",c\n"open,d\ne,f\n', "line 4: not valid CSV"),
         ("a.csv", b"text,Text\na,b\n", "two columns"),
         ("a.csv", b"Title\nfrage;antwort\na;b\n", '"frage", "antwort"'),
+        ("a.csv", b"body,kind\nHello,text\nBye,text\n", '"body", "kind"'),
+        ("a.csv", b"output,id\na,1\n", 'no "input" among'),
         ("a.csv", b"input,output\n", "nothing to train on"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
         ("a.json", b'[{"text": "a"},\n\n{"text" "b"}]', "line 3: not valid JSON"),
