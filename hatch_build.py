@@ -12,7 +12,8 @@ OLDEST_NODE = 20
 class WebBuildHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, object]) -> None:
         npm = _find_npm()
-        for arguments in (["ci", "--ignore-scripts", "--no-audit", "--no-fund"], ["run", "build"]):
+        install = ["ci", "--include=dev", "--ignore-scripts", "--no-audit", "--no-fund"]
+        for arguments in (install, ["run", "build"]):
             if subprocess.run([npm, *arguments], cwd=Path(self.root, "web_export")).returncode:
                 raise SystemExit(f"error: `npm {arguments[0]}` failed in web_export/; see above.")
 

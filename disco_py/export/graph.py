@@ -15,7 +15,7 @@ Dim: TypeAlias = int | str
 """A length, or the expression for one that is known only when the graph runs."""
 Shape: TypeAlias = tuple[Dim, ...]
 DType: TypeAlias = np.dtype[Any]
-Attr: TypeAlias = bool | int | float | DType | tuple[str, ...]
+Attr: TypeAlias = bool | int | DType
 
 FLOAT: DType = np.dtype("float32")
 INT: DType = np.dtype("int32")

@@ -2,6 +2,9 @@
 
 That backend is vectorised only for plain products of two matrices and some elementwise
 operations, and in a small model each operation costs more to dispatch than to compute.
+
+Biases are not fused: TensorFlow.js wraps `_FusedMatMul` in three reshapes that depend on the number
+of tokens, which is no faster and would keep disco.js from replaying a step.
 """
 
 import math
@@ -21,7 +24,8 @@ ELEMENTWISE = {"AddV2", "Sub", "Mul", "RealDiv", "Neg", "Rsqrt", "Sigmoid", "Tan
 def optimize(graph: Graph) -> Graph:
     graph = _rewrite(graph, [_fuse_gelu])
     graph = _rewrite(graph, [_share_tied_table(graph), _square, _merge_reshapes, _delay_reshape])
-    return _rewrite(graph, [_fold_transpose, _transposed_operand, _fuse_bias, _times_one])
+    graph = _rewrite(graph, [_only_last_row(graph), _merge_reshapes])
+    return _rewrite(graph, [_fold_transpose, _transposed_operand, _times_one])
 
 
 def _rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
@@ -31,7 +35,8 @@ def _rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
 
     def visit(old: Node) -> Node:
         if old not in results:
-            node = replace(old, inputs=tuple(map(visit, old.inputs))) if old.inputs else old
+            inputs = tuple(map(visit, old.inputs))
+            node = old if inputs == old.inputs else replace(old, inputs=inputs)
             signature = _signature(node)
             if signature not in by_signature:
                 better = next(filter(None, (rule(node) for rule in rules)), None)
@@ -120,6 +125,31 @@ def _without_batch(x: Node) -> Node:
     return source if source.shape and x.shape == (1, *source.shape) else x
 
 
+def _only_last_row(graph: Graph) -> Rule:
+    """Logits are for the last token, so what the cache does not need is done for that one alone."""
+    cache = {name: node for name, node in graph.outputs.items() if name != "logits"}
+    needed_whole = set(Graph(graph.inputs, cache).nodes())
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "StridedSlice" or (x := node.inputs[0]) in needed_whole:
+            return None
+        if node.shape != (*x.shape[:-2], 1, x.shape[-1]):
+            return None
+
+        def last(y: Node) -> Node:
+            return g.narrow(y, -2, -1, 1) if y.shape[-2:-1] == x.shape[-2:-1] else y
+
+        if _without_batch(x) is not x:
+            return g.reshape(last(x.inputs[0]), node.shape)
+        if x.op in ELEMENTWISE:
+            return elementwise(x.op, *map(last, x.inputs))
+        if x.op == "Mean" and g.integers(x.inputs[1]) == [-1]:
+            return g.mean(last(x.inputs[0]), [-1])
+        return g.matmul(last(x.inputs[0]), x.inputs[1]) if x.op == "MatMul" else None
+
+    return rule
+
+
 def _fold_transpose(node: Node) -> Node | None:
     if node.op == "Transpose" and (value := node.inputs[0].value) is not None:
         return g.const(value.transpose(g.integers(node.inputs[1])), node.dtype)
@@ -135,13 +165,3 @@ def _transposed_operand(node: Node) -> Node | None:
     if g.integers(order) != [*batch, columns, rows]:
         return None
     return replace(node, inputs=(node.inputs[0], keys), attrs={**node.attrs, "adj_y": True})
-
-
-def _fuse_bias(node: Node) -> Node | None:
-    if node.op != "AddV2" or node.inputs[0].op != "MatMul":
-        return None
-    product, bias = node.inputs
-    if bias.shape != product.shape[1:]:
-        return None
-    attrs = {**product.attrs, "num_args": 1, "fused_ops": ("BiasAdd",)}
-    return Node("_FusedMatMul", (*product.inputs, bias), node.shape, node.dtype, attrs)

@@ -58,6 +58,8 @@ def _check_replaceable(folder: Path) -> None:
         return
     if not folder.is_dir():
         raise DiscoError(f"{folder} is a file. Choose a folder for the export.")
+    if folder.samefile("."):  # replacing it would leave the user's shell in a deleted folder
+        raise DiscoError("An export cannot replace the current folder. Name one, as in --out site.")
     earlier = is_export(folder)
     for entry in sorted(folder.iterdir()):
         if not (earlier and entry.is_file() and is_export_file(entry.name)):

@@ -1,6 +1,5 @@
 """Writing a graph as a TensorFlow.js graph model: a GraphDef in JSON, and shards of weights."""
 
-import base64
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -56,11 +55,10 @@ def write_graph_model(graph: Graph, folder: Path, *, float16: bool, metadata: Js
 
 
 def node_names(graph: Graph) -> dict[Node, str]:
-    """Every node, in order, with a name that TensorFlow accepts."""
+    """Every node, in order, with a name."""
     public = {node: name for name, node in {**graph.outputs, **graph.inputs}.items()}
     return {
-        node: public.get(node, f"{node.op.lstrip('_')}_{index}")
-        for index, node in enumerate(graph.nodes())
+        node: public.get(node, f"{node.op}_{index}") for index, node in enumerate(graph.nodes())
     }
 
 
@@ -84,10 +82,6 @@ def _attr(value: Attr) -> Json:
             return {"b": value}
         case int():
             return {"i": str(value)}
-        case float():
-            return {"f": value}
-        case tuple():
-            return {"list": {"s": [base64.b64encode(item.encode()).decode() for item in value]}}
         case _:
             return {"type": _TYPES[value]}
 

@@ -38,7 +38,7 @@ def playwright_loop():
 
 @contextmanager
 def running(loop):
-    """Playwright needs its loop marked as running, which would break `asyncio.run` in other tests."""
+    """Playwright needs its loop marked as running, which breaks `asyncio.run` in other tests."""
     asyncio._set_running_loop(loop)
     try:
         yield

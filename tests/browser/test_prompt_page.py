@@ -92,9 +92,9 @@ def test_opened_as_a_file_the_page_says_how_to_serve_it(page, site, accessibilit
     assert accessibility_faults(page) == []
 
 
-def from_the_future(file):
+def claim(file, **metadata):
     model = json.loads(file.read_text())
-    model["userDefinedMetadata"]["disco"]["version"] = 2
+    model["userDefinedMetadata"]["disco"] |= metadata
     file.write_text(json.dumps(model))
 
 
@@ -104,7 +104,8 @@ def from_the_future(file):
         ("*.bin", lambda file: file.unlink(), "HTTP 404"),
         ("*.bin", lambda file: file.write_bytes(b"1234"), "have 4 bytes and should have"),
         ("tokenizer.json", lambda file: file.write_text("<html>"), "tokenizer.json is not JSON"),
-        ("model.json", from_the_future, "format version 2"),
+        ("model.json", lambda file: claim(file, version=2), "format version 2"),
+        ("model.json", lambda file: claim(file, parameters=10**9), "1000 million parameters"),
         ("disco.js", lambda file: file.unlink(), "Could not load worker.js or disco.js"),
         ("*.wasm", lambda file: file.unlink(), "WebAssembly did not start"),
     ],
@@ -121,9 +122,7 @@ def test_a_damaged_export_says_what_is_wrong(pattern, damage, message, page, hos
 def test_under_preview_a_large_model_runs_on_threads(page, tokenizer, scramble, tmp_path):
     model = scramble(build_model(ModelSpec(preset="gpt-mini", context_length=32), tokenizer))
     site = export(model, tmp_path / "site", dtype="float32")
-    description = json.loads((site / "model.json").read_text())
-    description["userDefinedMetadata"]["disco"]["parameters"] = 10**8
-    (site / "model.json").write_text(json.dumps(description))
+    claim(site / "model.json", parameters=10**8)
     command = [sys.executable, "-m", "disco_py", "preview", site, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:

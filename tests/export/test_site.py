@@ -43,7 +43,7 @@ def test_the_graph_has_what_tensorflow_requires_and_nothing_slow(exported):
     products = [node["attr"] for node in nodes if node["op"].endswith("MatMul")]
     assert len(products) == 3 * 4 + 1
     assert not any(attr["transpose_b"]["b"] for attr in products)
-    assert sum(node["op"] not in ("Const", "Placeholder") for node in nodes) < 170
+    assert sum(node["op"] not in ("Const", "Placeholder") for node in nodes) < 185
 
 
 def test_gelu_new_becomes_the_same_graph_as_pytorchs_own(tokenizer, tmp_path):
@@ -98,6 +98,12 @@ def test_a_users_file_is_never_replaced(has_export, name, nano, exported, tmp_pa
     with pytest.raises(DiscoError, match="is a file"):
         export(nano, tmp_path / name)
     assert contents(tmp_path) == before
+
+
+def test_the_current_folder_is_not_replaced(nano, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(DiscoError, match="current folder"):
+        export(nano, ".")
 
 
 @pytest.mark.parametrize(

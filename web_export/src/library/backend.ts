@@ -14,9 +14,18 @@ const PARAMETERS_WORTH_THREADS = 8e6;
 /** Decoding is bound by memory, which more threads than this only contend for. */
 const MOST_THREADS = 4;
 
+/** WebAssembly addresses 4 GB, and holds each float32 weight twice: as loaded, and packed. */
+const MOST_PARAMETERS = 450e6;
+
 let started: Promise<Backend> | undefined;
 
 export function startBackend(parameters: number, threads?: number): Promise<Backend> {
+  if (parameters > MOST_PARAMETERS) {
+    throw new Error(
+      `This model has ${Math.round(parameters / 1e6)} million parameters, and WebAssembly's ` +
+        `memory holds ${MOST_PARAMETERS / 1e6} million. Use \`disco generate\`, or a smaller model.`,
+    );
+  }
   const cores = globalThis.navigator?.hardwareConcurrency ?? 1;
   const wanted = threads ?? (parameters < PARAMETERS_WORTH_THREADS ? 1 : MOST_THREADS);
   started ??= startWasm(globalThis.crossOriginIsolated ? Math.max(1, Math.min(wanted, cores)) : 1);

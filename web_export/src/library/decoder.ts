@@ -22,7 +22,7 @@ export class Cache {
 export class Decoder {
   private readonly emptyShapes: number[][];
   private readonly run: Run;
-  private runOneToken: Run | undefined;
+  private replay: Run | undefined;
   private disposed = false;
 
   constructor(private readonly graph: GraphModel<tf.io.IOHandlerSync>) {
@@ -41,8 +41,7 @@ export class Decoder {
     if (this.disposed) throw new Error("This model was disposed of. Load it again.");
     const [logits, ...present] = tf.tidy(() => {
       const past = cache.length ? cache.tensors : this.emptyShapes.map((shape) => tf.zeros(shape));
-      const inputs = [...tokenInputs(ids, cache.length), ...past];
-      return ids.length === 1 ? this.step(inputs) : this.run(inputs);
+      return this.step([...tokenInputs(ids, cache.length), ...past]);
     });
     tf.dispose(cache.tensors);
     cache.tensors = present;
@@ -59,11 +58,11 @@ export class Decoder {
     this.disposed = true;
   }
 
-  /** From one token to the next only the cache grows, and no kernel's attributes depend on that. */
+  /** Steps differ only in their lengths, and in our graphs no kernel's attributes depend on those. */
   private step(inputs: tf.Tensor[]): tf.Tensor[] {
-    if (this.runOneToken) return this.runOneToken(inputs);
+    if (this.replay) return this.replay(inputs);
     const { outputs, replay } = record(this.run, inputs);
-    this.runOneToken = replay;
+    this.replay = replay;
     return outputs;
   }
 }

@@ -102,7 +102,8 @@ function draw(weights: Float32Array, total: number, topP: number, random: () => 
     }
     floor = weights[chosen];
     mass = 0;
-    for (let i = 0; i < weights.length; i++) if (weights[i] > floor) mass += weights[i];
+    // With no branch, which the processor could not predict.
+    for (let i = 0; i < weights.length; i++) mass += weights[i] * +(weights[i] > floor);
     if (mass < topP * total) return chosen;
   }
 }
