@@ -10,7 +10,7 @@ export interface Backend {
 }
 
 /** In a smaller model, waking the threads for each operation costs more than they save. */
-const PARAMETERS_WORTH_THREADS = 8e6;
+const PARAMETERS_WORTH_THREADS = 30e6;
 /** Decoding is bound by memory, which more threads than this only contend for. */
 const MOST_THREADS = 4;
 
