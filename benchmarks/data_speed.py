@@ -3,7 +3,8 @@
     python benchmarks/data_speed.py --text wiki.txt --pairs gsm8k.jsonl --columns question answer
 
 Every run starts with an empty cache, and the best of `--repeats` counts. The bare tokenizer is
-given its strings ready in memory, and makes neither labels nor batches.
+given its strings ready in memory, and makes neither labels nor batches. Give real data:
+repeating a small file would flatter every cache of words.
 """
 
 import argparse
@@ -89,16 +90,11 @@ def compare(name, file, strings, tokenizer, args):
     )
 
 
-def repeated(items, size, megabytes):
-    return items * max(1, round(megabytes * 1e6 / size))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="a text file (default: Python's reference)")
     parser.add_argument("--pairs", type=Path, help="JSON Lines, measured beside very short pairs")
     parser.add_argument("--columns", nargs=2, default=["input", "output"])
-    parser.add_argument("--megabytes", type=float, default=4, help="data is repeated to this size")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--context", type=int, default=512)
     parser.add_argument("--repeats", type=int, default=3)
@@ -108,18 +104,16 @@ def main():
 
     text = args.text.read_text("utf-8") if args.text else "\n".join(demo_documents())
     rng, words = random.Random(0), text.split()
-    short = [(" ".join(rng.choices(words, k=6)), rng.choice(words)) for _ in range(5000)]
+    short = [(" ".join(rng.choices(words, k=6)), rng.choice(words)) for _ in range(50_000)]
     pair_sets = {"short pairs": short}
     if args.pairs:
         rows = map(json.loads, args.pairs.read_bytes().splitlines())
         pair_sets["pairs"] = [tuple(row[name] for name in args.columns) for row in rows]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "text.txt")
-        text = repeated(text, len(text), args.megabytes)
         file.write_text(text, "utf-8")
         compare("text", file, text.splitlines(keepends=True), tokenizer, args)
         for name, pairs in pair_sets.items():
-            pairs = repeated(pairs, len(json.dumps(pairs)) + 20 * len(pairs), args.megabytes)
             file = Path(folder, "pairs.jsonl")
             file.write_text("".join(json.dumps({"input": a, "output": b}) + "\n" for a, b in pairs))
             compare(name, file, [f"{a} {b}" for a, b in pairs], tokenizer, args)

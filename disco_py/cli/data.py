@@ -1,6 +1,7 @@
 """`disco data`, `disco cache` and `disco tokenizer`, and the options for reading data."""
 
 import argparse
+import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -101,6 +102,8 @@ def _data(args: argparse.Namespace) -> None:
     corpus = open_data(
         args.data, task.data, tokenizer, task.model.context_length, read_options(args)
     )
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may not have every character
+        sys.stdout.reconfigure(errors="backslashreplace")
     if args.json:
         for example in islice(corpus.examples(), args.limit):
             sys.stdout.writelines(show.json_line(example))

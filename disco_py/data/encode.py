@@ -4,11 +4,11 @@ Rows are handled a batch at a time, end to end in one array: a NumPy call for ea
 cost more than tokenizing it.
 """
 
+from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -16,14 +16,15 @@ from numpy.typing import ArrayLike
 
 from disco_py.data.counts import Counts
 from disco_py.data.masks import Masked, Masker
-from disco_py.data.packing import IGNORED, Flags, Ints, Tokens
+from disco_py.data.packing import IGNORED, Flags, Ids, Ints, Tokens
 from disco_py.data.passages import Passage
 from disco_py.data.pretokenized import Tokenized
+from disco_py.data.words import BulkTokenizer
 from disco_py.task.tokenizer import Tokenizer
 
 BATCH_CHARACTERS = 2**18
 BATCH_DRAFTS = 2048
-BATCHES_AHEAD = 3
+BATCHES_AHEAD = 2
 NOTHING_TRAINED = "with no trained token"
 
 Draft: TypeAlias = Passage | Masked | Tokenized
@@ -60,40 +61,34 @@ class Examples(NamedTuple):
 class _Document:
     """The document being read: the tokens that do not fill a window yet."""
 
-    ids: list[int] = field(default_factory=list)
+    ids: "array[int]" = field(default_factory=lambda: array("i"))
     opens: bool = True
 
 
 class Encoder:
     def __init__(self, tokenizer: Tokenizer, context_length: int) -> None:
-        self._backend, self._eos, self._context = (
-            tokenizer.backend,
-            tokenizer.eos_id,
-            context_length,
-        )
-        self._masker = Masker(tokenizer)
-        probe = self._backend.encode("a")
+        self._eos, self._context = tokenizer.eos_id, context_length
+        self._masker, self._tokenize = Masker(tokenizer), BulkTokenizer(tokenizer.backend)
+        probe = tokenizer.backend.encode("a")
         self._bos: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
 
     def encode(self, drafts: Iterable[Draft], counts: Counts) -> Iterator[Examples]:
         document = _Document()
-        for batch, encodings in self._tokenized(drafts):
+        for batch, (ids, lengths) in self._tokenized(drafts):
             if isinstance(batch[0], Passage):
-                yield self._windows(batch, encodings, document, counts)
+                yield self._windows(batch, np.split(ids, np.cumsum(lengths)[:-1]), document, counts)
             elif isinstance(batch[0], Masked):
-                yield self._masked(batch, encodings, counts)
+                yield self._masked(batch, ids, lengths, counts)
             else:
                 yield _as_given(batch, counts)
 
-    def _tokenized(self, drafts: Iterable[Draft]) -> Iterator[tuple[list[Any], list[Any]]]:
+    def _tokenized(self, drafts: Iterable[Draft]) -> Iterator[tuple[list[Any], tuple[Ids, Ints]]]:
         """The next batch is read, and the last one assembled, while the tokenizer works."""
-        waiting: deque[tuple[list[Draft], Future[list[Any]]]] = deque()
-        # With two threads, one keeps the tokenizer busy while the other waits for the GIL.
-        with ThreadPoolExecutor(2) as pool:
+        waiting: deque[tuple[list[Draft], Future[tuple[Ids, Ints]]]] = deque()
+        with ThreadPoolExecutor(1) as pool:
             for batch in _batches(drafts):
-                texts = [] if isinstance(batch[0], Tokenized) else [draft[0] for draft in batch]
-                work = self._backend.encode_batch_fast
-                waiting.append((batch, pool.submit(work, texts, add_special_tokens=False)))
+                texts = [draft[0] for draft in batch if not isinstance(draft, Tokenized)]
+                waiting.append((batch, pool.submit(self._tokenize, texts)))
                 if len(waiting) > BATCHES_AHEAD:
                     batch, future = waiting.popleft()
                     yield batch, future.result()
@@ -101,17 +96,18 @@ class Encoder:
                 yield batch, future.result()
 
     def _windows(
-        self, passages: list[Passage], encodings: list[Any], document: _Document, counts: Counts
+        self, passages: list[Passage], encoded: list[Ids], document: _Document, counts: Counts
     ) -> Examples:
-        flat: list[int] = []
+        flat = array("i")
         lengths: list[int] = []
         opens: list[bool] = []
-        for passage, encoding in zip(passages, encodings, strict=True):
-            ids = encoding.ids[passage.skip :]
+        for passage, new in zip(passages, encoded, strict=True):
             if passage.first:
-                document.ids, document.opens = [] if ids[:1] == self._bos else self._bos, True
-            ids = document.ids + ids
-            if passage.last and ids[-1:] != [self._eos]:
+                document.ids = array("i", [] if new[:1].tolist() == self._bos else self._bos)
+                document.opens = True
+            ids = document.ids
+            ids.frombytes(new[passage.skip :].tobytes())
+            if passage.last and ids[-1:].tolist() != [self._eos]:
                 ids.append(self._eos)
             if passage.last and document.opens and len(ids) < 2:
                 counts.drop(NOTHING_TRAINED)
@@ -124,13 +120,10 @@ class Encoder:
                 opens.append(document.opens)
                 document.opens = False
             flat += ids[:ready]
-            document.ids = ids[ready:]
-        tokens = np.fromiter(flat, np.int32, len(flat))[:, None].repeat(2, axis=1)
-        return Examples.counted(tokens, lengths, opens, counts)
+            del ids[:ready]
+        return Examples.counted(np.stack([flat, flat], axis=1), lengths, opens, counts)
 
-    def _masked(self, drafts: list[Masked], encodings: list[Any], counts: Counts) -> Examples:
-        lengths = np.fromiter(map(len, encodings), np.int64)
-        ids = np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int32, lengths.sum())
+    def _masked(self, drafts: list[Masked], ids: Ids, lengths: Ints, counts: Counts) -> Examples:
         labels = np.where(self._masker.trained(drafts, ids, lengths), ids, np.int32(IGNORED))
         tokens = np.stack([ids, labels], axis=1)
 

@@ -1,14 +1,13 @@
 """Which tokens of a text are trained: those that overlap a trained stretch of its characters."""
 
-import json
 from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from disco_py.data.packing import Flags, Ints
+from disco_py.data.packing import Flags, Ids, Ints
+from disco_py.data.words import pre_tokenizer_steps
 from disco_py.task.tokenizer import Tokenizer
 
 
@@ -25,15 +24,13 @@ class Masked(NamedTuple):
 class Masker:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._backend = tokenizer.backend
-        first = self._backend.pre_tokenizer
-        top = json.loads(first.__getstate__()) if first else {}
-        steps = [step.get("type") for step in top.get("pretokenizers", [top])]
+        steps = [step.get("type") for step in pre_tokenizer_steps(self._backend)]
         self._spells_bytes = "ByteLevel" in steps and self._backend.normalizer is None
         self._known = np.zeros(tokenizer.vocab_size, np.int64)
         for number, token in self._backend.get_added_tokens_decoder().items():
             self._known[number] = len(token.content.encode())
 
-    def trained(self, drafts: list[Masked], ids: NDArray[np.int32], lengths: Ints) -> Flags:
+    def trained(self, drafts: list[Masked], ids: Ids, lengths: Ints) -> Flags:
         """A flag for each of `ids`, which are the drafts' tokens end to end.
 
         Offsets cost the tokenizer much of its time. Where a text's tokens spell exactly its bytes,
@@ -58,7 +55,7 @@ class Masker:
             flags[bounds[row] : bounds[row + 1]] = _overlap(offsets[::2], offsets[1::2], edges)
         return flags
 
-    def _byte_lengths(self, ids: NDArray[np.int32]) -> Ints:
+    def _byte_lengths(self, ids: Ids) -> Ints:
         if not self._spells_bytes:
             return np.zeros(len(ids), np.int64)
         new = np.unique(ids[self._known[ids] == 0]).tolist()

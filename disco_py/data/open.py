@@ -89,7 +89,7 @@ def read_texts(data: Data, options: ReadOptions | None = None) -> Iterator[str]:
     found = False
     for draft in pipeline.formatter.drafts(pipeline.records(sources), Counts()):
         if not isinstance(draft, Passage | Masked):
-            break
+            raise DiscoError(f"{name_of(sources)} holds token ids, and a tokenizer needs text.")
         found = True
         repeated = draft.skip if isinstance(draft, Passage) else 0
         yield draft.text.encode()[repeated:].decode(errors="ignore")

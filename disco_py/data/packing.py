@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 IGNORED = -100
 
 Ints: TypeAlias = NDArray[np.int64]
+Ids: TypeAlias = NDArray[np.int32]
 Flags: TypeAlias = NDArray[np.bool]
 Tokens: TypeAlias = NDArray[np.int32]
 """Shape [length, 2]: each token's id and its label."""

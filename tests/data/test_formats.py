@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from disco_py.data.passages import passages
+from disco_py.data.words import BulkTokenizer
 from disco_py.errors import DiscoError
 from disco_py.task.data import DataSpec
+from disco_py.task.resolve import resolve_tokenizer
 from disco_py.task.section import validate
 
 EOS = "<|endoftext|>"
@@ -27,6 +29,28 @@ def test_a_token_is_trained_exactly_when_it_overlaps_the_output(request, corpus,
         ends = [end for _, end in whole.offsets]
         labels = [i if end > len(prompt) else -100 for i, end in zip(whole.ids, ends, strict=True)]
         assert example.T.tolist() == [[*whole.ids, tokenizer.eos_id], [*labels, tokenizer.eos_id]]
+
+
+pieces = st.sampled_from(
+    [*" \t\n\r\x1c\x85\xa0\u180e\u2028\u3000\x00\x01.12é", "  ", "'s", "the", EOS]
+)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_looking_words_up_gives_the_tokenizers_own_ids(name, monkeypatch):
+    monkeypatch.setattr("disco_py.data.words.MAX_KNOWN_CHARACTERS", 500)
+    backend = resolve_tokenizer(name).backend
+    bulk = BulkTokenizer(backend)
+
+    @settings(max_examples=400)
+    @given(st.lists(st.lists(pieces | st.just(" ")).map("".join) | st.text(), max_size=4))
+    def check(texts):
+        ids, lengths = bulk(texts)
+        right = [backend.encode(text).ids for text in texts]
+        assert ids.tolist() == [i for row in right for i in row]
+        assert lengths.tolist() == list(map(len, right))
+
+    check()
 
 
 def awkward_documents(prose):
