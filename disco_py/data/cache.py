@@ -22,14 +22,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import xxhash
 from numpy.typing import NDArray
 
 from disco_py.data.counts import Counts
 from disco_py.data.encode import Examples
 from disco_py.errors import DiscoError
-from disco_py.files import write_atomic
+from disco_py.files import cache_root, write_atomic
 
 VERSION = 1
 """Raise it whenever the files, or the examples that some input yields, change."""
@@ -40,8 +39,7 @@ RESIDENT_BYTES = 8 * 2**20
 
 
 def folder() -> Path:
-    root = os.environ.get("DISCO_CACHE") or platformdirs.user_cache_dir("disco-py")
-    return Path(root).expanduser().absolute() / "data"
+    return cache_root() / "data"
 
 
 def key_of(*parts: object) -> str:

@@ -2,18 +2,16 @@
 
 import json
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from disco_py.errors import DiscoError, suggest
-from disco_py.files import PathLike
+from disco_py.files import PathLike, read_json, repeated
 from disco_py.task.schema import FORMAT_VERSION, Task
 from disco_py.task.section import validate
 
-MAX_FILE_BYTES = 4 * 2**20
-
+TaskLike = Task | Mapping[str, Any] | PathLike
 Overrides = Mapping[str, Any] | Sequence[str]
 
 
@@ -24,7 +22,7 @@ def load_registry(registry: PathLike | None = None) -> list[Task]:
 
 
 def load_task(
-    task: Task | Mapping[str, Any] | PathLike,
+    task: TaskLike,
     *,
     registry: PathLike | None = None,
     overrides: Overrides = (),
@@ -98,38 +96,9 @@ def _find(name: str, registry: PathLike | None) -> Task:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise DiscoError(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB: is it a task file?")
-        content = json.loads(raw, object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise DiscoError(f"{path}: {error.strerror}.") from None
-    except json.JSONDecodeError as error:
-        place = f"{path}, line {error.lineno}, column {error.colno}"
-        raise DiscoError(f"{place}: not valid JSON ({error.msg}).") from None
-    except UnicodeDecodeError:
-        raise DiscoError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise DiscoError(f"{path}: {error}.") from None
-    if not isinstance(content, dict):
-        raise DiscoError(f"{path} should hold a JSON object: a task, or a registry of tasks.")
+    content = read_json(path, FORMAT_VERSION)
     content.pop("$schema", None)
-    version = content.get("version", FORMAT_VERSION)
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise DiscoError(f"{path} has format version {version}. Upgrade disco-py to read it.")
     return content
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := _repeated([name for name, _ in pairs]):
-        raise ValueError(f'the field "{repeated[0]}" is given twice')
-    return dict(pairs)
-
-
-def _repeated(names: list[str]) -> list[str]:
-    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def _tasks_in(content: dict[str, Any], path: Path) -> list[Task]:
@@ -142,8 +111,8 @@ def _tasks_in(content: dict[str, Any], path: Path) -> list[Task]:
         _task_in(entry, path, f"{path}, task {number}")
         for number, entry in enumerate(content["tasks"], start=1)
     ]
-    if repeated := _repeated([task.id for task in tasks]):
-        raise DiscoError(f'{path}: two tasks have the id "{repeated[0]}".')
+    if twice := repeated([task.id for task in tasks]):
+        raise DiscoError(f'{path}: two tasks have the id "{twice[0]}".')
     return tasks
 
 
