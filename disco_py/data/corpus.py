@@ -24,7 +24,13 @@ def random(*keys: int) -> np.random.Generator:
     return np.random.default_rng([len(keys), *(key % 2**64 for key in keys)])
 
 
+def _require_rows(batch_size: int) -> None:
+    if batch_size < 1:
+        raise DiscoError(f"The batch size must be at least 1, not {batch_size}.")
+
+
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    _require_rows(size)
     iterator = iter(items)
     while batch := list(islice(iterator, size)):
         yield batch
@@ -106,6 +112,7 @@ class Batches(Iterator[Batch]):
     def __init__(
         self, corpus: Corpus, batch_size: int, seed: int, place: Mapping[str, Any] | None
     ) -> None:
+        _require_rows(batch_size)
         self._corpus, self._batch_size, self._seed = corpus, batch_size, seed
         self._origin = {"version": FORMAT_VERSION, "data": corpus.identity, "seed": str(seed)}
         self._at: At = (0, [], 0)
@@ -114,7 +121,13 @@ class Batches(Iterator[Batch]):
                 raise DiscoError(
                     "The saved place in the data belongs to other data, settings or another seed."
                 )
-            self._at = (place["epoch"], list(place["buffer"]), place["row"])
+            match place:
+                case {"epoch": int(epoch), "buffer": [*cursor], "row": int(row)} if all(
+                    isinstance(number, int) and number >= 0 for number in (epoch, *cursor, row)
+                ):
+                    self._at = (epoch, cursor, row)
+                case _:
+                    raise DiscoError("The saved place in the data is damaged.")
         self._rows = _endless_rows(corpus, seed, self._at)
 
     def place(self) -> dict[str, Any]:

@@ -162,6 +162,9 @@ def _text(cells: Mapping[str, Any], role: str) -> str:
         return cell if cell.isascii() else _valid(cell)
     if cell is None or (isinstance(cell, float) and cell != cell):  # pandas writes NaN for nothing
         return ""
+    if isinstance(cell, bytes):  # some Parquet writers do not mark their text as text
+        with suppress(UnicodeError):
+            return cell.decode()
     if isinstance(cell, bool):
         return json.dumps(cell)
     if isinstance(cell, int | float | np.number | decimal.Decimal | datetime.date | datetime.time):

@@ -59,7 +59,7 @@ class Masker:
         if not self._spells_bytes:
             return np.zeros(len(ids), np.int64)
         new = np.unique(ids[self._known[ids] == 0]).tolist()
-        self._known[new] = [len(self._backend.id_to_token(number)) for number in new]
+        self._known[new] = [len(self._backend.id_to_token(number) or "") for number in new]
         return self._known[ids]
 
 

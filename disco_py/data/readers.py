@@ -6,6 +6,7 @@ import io
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -229,6 +230,12 @@ def _json_values(chunks: Iterator[str], name: str) -> Iterator[Record]:
         text.at += 1
 
 
+def require_distinct(columns: list[str], place: str, reading: Reading) -> None:
+    used = Counter(column.strip().casefold() for column in columns if reading.wanted(column))
+    if twice := [column for column, count in used.items() if column and count > 1]:
+        raise DiscoError(f'{place}: two columns are named "{twice[0]}". Rename one.')
+
+
 def _csv_rows(lines: Iterator[str], name: str, kind: str, reading: Reading) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     head = list(islice(lines, TITLE_ROWS))
@@ -243,9 +250,7 @@ def _csv_rows(lines: Iterator[str], name: str, kind: str, reading: Reading) -> I
         for cells in reader:
             if not header:
                 header = cells
-                used = [column.strip().casefold() for column in cells if reading.wanted(column)]
-                if twice := [column for column in used if column and used.count(column) > 1]:
-                    raise DiscoError(f'{unit} {number}: two columns are named "{twice[0]}".')
+                require_distinct(header, f"{unit} {number}", reading)
             elif any(cells[len(header) :]):
                 raise DiscoError(
                     f"{unit} {number}: {len(cells)} cells under {len(header)} column names. "

@@ -112,9 +112,13 @@ class Rows(Source):
 
     def records(self, reading: Reading) -> Iterator[Record]:
         rows: Any = self._rows
-        if hasattr(rows, "select_columns"):  # an unused image column is then never decoded
+        # A transform that the user has set may need any column, and make new ones.
+        transformed = getattr(rows, "format", {}).get("type") == "custom"
+        if hasattr(rows, "select_columns") and not transformed:
+            rows = rows.with_format(None) if hasattr(rows, "to_iterable_dataset") else rows
             used = list(filter(reading.wanted, rows.column_names or ()))
-            rows = rows.select_columns(used) if reading.is_header(used) else rows
+            if reading.is_header(used):  # an unused image column is then never decoded
+                rows = rows.select_columns(used)
         if hasattr(rows, "to_iterable_dataset"):  # by the batch, it is many times faster
             batches = rows.iter(batch_size=256)
             rows = (
@@ -134,7 +138,7 @@ def local_files(name: str) -> list[Path]:
     else:
         matches = sorted(map(Path, glob.glob(str(path), recursive=True))) if name else []  # noqa: PTH207
     if not matches:
-        raise DiscoError(f"{name or repr(name)}: {_why_missing(name, path)}")
+        raise DiscoError(f"{name[:300] or repr(name)}: {_why_missing(name, path)}")
     files = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
     if not files:
         raise DiscoError(f"{name} has no data files in it.")

@@ -126,17 +126,17 @@ class StoredCorpus(Corpus):
         return [tokens[a:b] for a, b in pairwise([0, *np.cumsum(index[:, LENGTH]).tolist()])]
 
     def _range_of(self, places: Ints) -> Ints:
-        return np.searchsorted(self._places, places, side="right") - 1
+        return np.asarray(np.searchsorted(self._places, places, side="right") - 1)
 
     def _numbers(self, places: Ints) -> Ints:
         which = self._range_of(places)
         return np.asarray(self._ranges[which, 0] + places - self._places[which])
 
     def _starts(self, numbers: Ints) -> Ints:
-        return self._entry.sequences.take(numbers.ravel())[:, START].reshape(numbers.shape)
+        return np.reshape(self._entry.sequences.take(numbers.ravel())[:, START], numbers.shape)
 
     def _sizes(self, ranges: Ints) -> Ints:
-        return np.diff(self._starts(ranges))[:, 0]
+        return np.asarray(np.diff(self._starts(ranges))[:, 0])
 
     def _tokens_before(self, places: Ints) -> Ints:
         edges = self._starts(self._ranges)

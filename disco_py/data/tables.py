@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from disco_py.data.readers import Reading, Record
+from disco_py.data.readers import Reading, Record, require_distinct
 from disco_py.errors import DiscoError
 
 ROWS = 256
@@ -71,6 +71,7 @@ def table_records(
 ) -> Iterator[Record]:
     """Unused columns are there but empty, so that an error can list them."""
     unit = f"{name}, row"
+    require_distinct(names, name, reading)
     for whole in batches:
         for start in range(0, whole.num_rows, ROWS):
             batch = whole.slice(start, ROWS)
@@ -83,7 +84,7 @@ def table_records(
 
 def _cells(column: Any) -> list[Any]:
     kind = column.type
-    if pa.types.is_temporal(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+    if pa.types.is_temporal(kind):
         column = column.cast(pa.large_string())
     elif pa.types.is_float32(kind):  # by way of its digits, or 0.1 becomes 0.10000000149
         column = column.cast(pa.string()).cast(pa.float64())

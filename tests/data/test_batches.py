@@ -89,6 +89,8 @@ def test_a_saved_place_resumes_with_no_row_lost_or_repeated(corpus, rows, sequen
         assert [sequences([b]) for b in islice(again.batches(8, 3, place), 3)] == seen[at : at + 3]
     with pytest.raises(DiscoError, match="other data"):
         again.shard(0, 2).batches(8, 3, places[1])
+    with pytest.raises(DiscoError, match="damaged"):
+        again.batches(8, 3, places[1] | {"row": -1})
 
 
 def test_shards_and_their_splits_are_disjoint_and_cover_the_data(

@@ -3,6 +3,8 @@ import io
 import json
 import os
 import runpy
+import subprocess
+import sys
 from itertools import islice
 from pathlib import Path
 
@@ -183,3 +185,15 @@ def test_the_command_streams_a_shard_from_the_configured_endpoint(hub, disco, nu
         9,
     ]
     assert "5 rows kept" in result.stderr
+
+
+def test_a_process_that_ends_while_reading_ahead_exits_cleanly(hub, numbered, tmp_path):
+    hub.publish("owner/set", {"a.parquet": parquet(numbered(20_000))})
+    env = os.environ | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
+    code = (
+        "from disco_py.data import open_data; from disco_py.task import bpe, data;"
+        f"corpus = open_data({NAME!r}, data.DataSpec(), bpe.demo_tokenizer(), 64);"
+        "batches = corpus.batches(8, 0); print(next(batches).labels.shape)"
+    )
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, timeout=60)
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"(8, 64)\n", b"")

@@ -54,7 +54,17 @@ def test_tables_and_objects_read_alike_whatever_their_unused_columns(read, tmp_p
     objects = [dataset, dataset.to_iterable_dataset(), table.to_pandas(), ROWS, iter(ROWS)]
     for data in [*files, *objects]:
         assert read(data) == RIGHT
-    assert read(dataset.select([1, 0]).with_format("numpy")) == RIGHT[::-1]
+    assert read(dataset.select([1, 0]).with_format("pandas")) == RIGHT[::-1]
+    shouted = dataset.with_transform(lambda rows: {"text": [a.upper() for a in rows["input"]]})
+    assert read(shouted)[0][0] == f"AGENT: {EOS}"
+
+
+def test_a_table_may_keep_text_as_bytes_but_not_name_a_used_column_twice(read, tmp_path):
+    pq.write_table(pa.table({"text": ["é a".encode()], "input": [b"\xff"]}), tmp_path / "a.pq")
+    assert read(tmp_path / "a.pq")[0][0] == f"é a{EOS}"
+    pq.write_table(pa.table([["a b"], ["c d"]], names=["text", "text"]), tmp_path / "a.pq")
+    with pytest.raises(DiscoError, match='two columns are named "text"'):
+        read(tmp_path / "a.pq")
 
 
 def test_numbers_and_dates_keep_their_spelling(read, tmp_path):
