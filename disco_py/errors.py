@@ -29,3 +29,10 @@ def printable(text: str) -> str:
 _CONTROLS = {
     code: "\ufffd" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\n\t"
 } | {ord("\r"): ""}
+
+
+def explain(error: BaseException) -> str:
+    """An error as a sentence. The operating system's come with the file they are about."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)

@@ -24,6 +24,11 @@ def cache_root() -> Path:
     return Path(root).expanduser().absolute()
 
 
+def require_empty(folder: Path, purpose: str) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise DiscoError(f"{folder} is not empty. Choose another folder for {purpose}.")
+
+
 def write_atomic(path: Path, content: bytes, mode: int = 0o666) -> None:
     """Replace `path` with `content`. `mode` holds from the first byte on."""
     draft = _sibling(path)

@@ -18,7 +18,8 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """Learn at most `vocab_size` tokens from `texts`. Any text can be encoded afterwards."""
     if not MIN_VOCAB_SIZE <= vocab_size <= MAX_VOCAB_SIZE:
         raise DiscoError(
-            f"The vocabulary size must be from {MIN_VOCAB_SIZE} to {MAX_VOCAB_SIZE}, not {vocab_size}."
+            f"The vocabulary size must be from {MIN_VOCAB_SIZE} to {MAX_VOCAB_SIZE}, "
+            f"not {vocab_size}."
         )
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -1,8 +1,9 @@
 """A task and its sections. The field docstrings become the JSON Schema's descriptions."""
 
-from typing import Literal, NamedTuple
+import json
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from disco_py.task.data import DataSpec
 from disco_py.task.section import Section
@@ -44,6 +45,24 @@ class TrainingSpec(Section):
     """Batches in one optimizer step."""
     steps_per_round: int = Field(default=10, ge=1, le=1_000_000)
     """Optimizer steps between two averagings."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """muon: Muon on the hidden matrices and AdamW on the rest. adamw: AdamW on everything."""
+    learning_rate: float | None = Field(default=None, gt=0, le=10)
+    """AdamW's peak rate. By default it is chosen for the optimizer and the model's width."""
+    muon_learning_rate: float | None = Field(default=None, gt=0, le=10)
+    """Muon's peak rate. By default it is chosen for the model's width."""
+    weight_decay: float = Field(default=0.01, ge=0, le=10)
+    """Decoupled weight decay on matrices."""
+    warmup: float = Field(default=0.02, ge=0, le=1)
+    """Share of the run over which the rates rise from 0 to their peak."""
+    decay: float = Field(default=0.2, ge=0, le=1)
+    """Share of the run, at its end, over which the rates fall to a tenth of their peak."""
+    clip_norm: float | None = Field(default=1.0, gt=0)
+    """Largest norm of a step's gradient, or null for no clipping."""
+    precision: Literal["auto", "float32"] = "auto"
+    """auto: matrix products in bfloat16 on hardware that has it."""
+    eval_batches: int = Field(default=4, ge=1, le=100_000)
+    """Most batches of held-out data that are scored in each round."""
 
 
 class FederationSpec(Section):
@@ -53,10 +72,30 @@ class FederationSpec(Section):
     """Rounds in the run."""
     min_participants: int = Field(default=3, ge=1, le=100_000)
     """Fewest updates that are averaged. A round waits until it has this many."""
+    updates: Literal["compact", "lossless"] = "compact"
+    """compact: a few bits for each of the values that matter. lossless: 32 bits for every one."""
+    outer_optimizer: Literal["average", "nesterov", "adam"] = "average"
+    """How the averaged update moves the model: as it is, as in DiLoCo, or as in FedAdam."""
+    outer_learning_rate: float | None = Field(default=None, gt=0, le=10)
+    """By default 1 for average, 0.8 for nesterov and 0.03 for adam."""
+    outer_momentum: float = Field(default=0.4, ge=0, lt=1)
+    """Of nesterov and adam."""
+    aggregation: Literal["mean", "clipped", "trimmed"] = "mean"
+    """mean: weighted by tokens. clipped: the same, with no update longer than the median one.
+    trimmed: the mean of each weight without its extremes. The last two see single updates."""
+    trim: float = Field(default=0.2, gt=0, lt=0.5)
+    """Share of the updates that trimmed drops at each end, rounded up."""
+    patience_seconds: float = Field(default=60.0, gt=0, le=604_800)
+    """The least time the slower half of the participants gets after the faster half is done."""
+    max_round_seconds: float = Field(default=3600.0, gt=0, le=604_800)
+    """The most time for a round's training, or for any other of its phases."""
 
 
 class PrivacySpec(Section):
-    """Has no fields: the aggregator sees each participant's weights."""
+    """What is hidden from whom."""
+
+    secure_aggregation: bool = True
+    """Mask what participants send, so that the aggregator learns only sums."""
 
 
 class Task(Section):
@@ -78,7 +117,40 @@ class Task(Section):
     federation: FederationSpec = Field(default_factory=FederationSpec)
     privacy: PrivacySpec = Field(default_factory=PrivacySpec)
 
+    @model_validator(mode="after")
+    def _robust_rules_see_updates(self) -> Self:
+        hidden = self.privacy.secure_aggregation or self.federation.updates != "lossless"
+        if hidden and self.federation.aggregation != "mean":
+            raise ValueError(
+                f'federation.aggregation "{self.federation.aggregation}" compares single updates. '
+                'It needs privacy.secure_aggregation false and federation.updates "lossless".'
+            )
+        return self
+
+    @property
+    def round_tokens(self) -> int:
+        """The most tokens that one participant trains on in a round."""
+        rows = self.training.batch_size * self.training.gradient_accumulation
+        return self.training.steps_per_round * rows * self.model.context_length
+
+    def differences(self, other: "Task") -> list[str]:
+        """The fields in which `other` differs, but for the number of rounds, which a run may raise."""
+        ours, theirs = _flatten(self.model_dump()), _flatten(other.model_dump())
+        return [
+            f"{name} was {json.dumps(ours.get(name))} and is now {json.dumps(theirs.get(name))}"
+            for name in ours | theirs
+            if ours.get(name) != theirs.get(name) and name != "federation.rounds"
+        ]
+
     @property
     def total_steps(self) -> int:
         """Optimizer steps of a participant that takes part in every round."""
         return self.federation.rounds * self.training.steps_per_round
+
+
+def _flatten(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in fields.items():
+        nested = isinstance(value, dict)
+        flat |= _flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}
+    return flat

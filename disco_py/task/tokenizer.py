@@ -16,8 +16,13 @@ FILES = (VOCABULARY_FILE, CONFIG_FILE)
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
+def digests_of(files: Mapping[str, bytes]) -> dict[str, str]:
+    """The SHA-256 of each file."""
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+
+
 class Tokenizer:
-    """Text to ids and back, through the `tokenizers` library alone: no file can name code to run."""
+    """Text to ids and back, through `tokenizers` alone: no file can name code to run."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.files = {name: files[name] for name in FILES}
@@ -43,7 +48,7 @@ class Tokenizer:
     def assemble(
         cls, vocabulary: bytes, special_tokens: Mapping[str, str], chat_template: str | None = None
     ) -> Self:
-        """Pair a tokenizer.json with a config that Transformers and JavaScript both read as we do."""
+        """Pair a tokenizer.json with a config that Transformers and JavaScript read as we do."""
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
@@ -55,8 +60,7 @@ class Tokenizer:
 
     @property
     def digests(self) -> dict[str, str]:
-        """The SHA-256 of each file."""
-        return {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
+        return digests_of(self.files)
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt, with the special tokens that the tokenizer itself adds."""

@@ -1,0 +1,1 @@
+"""What aggregator and participant agree on. Nothing here does I/O or imports torch."""
