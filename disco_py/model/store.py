@@ -1,5 +1,6 @@
 """A Transformers model with its tokenizer: built from a task, saved, and loaded again."""
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from safetensors import SafetensorError
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedModel
 
 from disco_py.errors import DiscoError
-from disco_py.files import PathLike, folder_atomic
+from disco_py.files import PathLike, folder_atomic, require_empty
 from disco_py.task.resolve import resolve_tokenizer
 from disco_py.task.schema import PRESETS, ModelSpec
 from disco_py.task.tokenizer import Tokenizer
@@ -28,11 +29,16 @@ class Model:
     def context_length(self) -> int:
         return int(self.module.config.max_position_embeddings)
 
+    @property
+    def cache_parameter(self) -> str:
+        """What `forward` calls its KV cache, which differs among Transformers 5 releases."""
+        named = inspect.signature(self.module.base_model.forward).parameters
+        return "cache" if "cache" in named else "past_key_values"
+
     def save(self, folder: PathLike) -> None:
         """Write a plain Transformers folder, which must be new or empty."""
         path = Path(folder)
-        if path.exists() and any(path.iterdir()):
-            raise DiscoError(f"{path} is not empty. Choose another folder for the model.")
+        require_empty(path, "the model")
         with folder_atomic(path) as draft:
             self.module.save_pretrained(draft)
             self.tokenizer.save(draft)
@@ -67,7 +73,9 @@ def load_model(model: Model | PathLike) -> Model:
     path = Path(reference).expanduser()
     if path.is_dir() and not (path / "config.json").is_file():
         inside = [*path.glob("model/config.json"), *path.glob("*/model/config.json")]
-        hint = f" Did you mean {inside[0].parent}?" if inside else ""
+        if len(inside) == 1:  # a run folder
+            return load_model(inside[0].parent)
+        hint = f" Choose from: {', '.join(str(f.parent) for f in inside)}." if inside else ""
         raise DiscoError(f"{reference} is not a model folder: it has no config.json.{hint}")
     name, _, revision = (str(path), "", "") if path.is_dir() else reference.partition("@")
     try:

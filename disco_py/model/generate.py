@@ -1,0 +1,193 @@
+"""Continuing prompts, with a KV cache. web_export/ follows the same rules in the browser.
+
+The model sees a window of at most its context length. A longer prompt keeps its end. When a new
+token no longer fits, the window shrinks to its last half and is read again from position 0, so
+generation goes on at the cost of one prefill every half context.
+"""
+
+import math
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import overload
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from disco_py.errors import DiscoError
+from disco_py.files import PathLike
+from disco_py.model.device import choose_hardware
+from disco_py.model.store import Model, load_model
+from disco_py.task.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How each next token is chosen: temperature, then top-k, then top-p."""
+
+    max_new_tokens: int = 100
+    temperature: float = 0.8
+    """0 always takes the likeliest token."""
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 0.95
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, valid, rule in (
+            ("max_new_tokens", self.max_new_tokens >= 0, "0 or more"),
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", self.top_k >= 0, "0 or more"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("seed", 0 <= (self.seed or 0) < 2**63, "from 0 to 2^63 - 1"),
+        ):
+            if not valid:
+                raise DiscoError(f"{name} must be {rule}, not {getattr(self, name)}.")
+
+    def choose(self, logits: Tensor, generator: torch.Generator) -> int:
+        if self.temperature == 0:
+            return int(logits.argmax())
+        logits = (logits - logits.max()).cpu() / max(self.temperature, 1e-30)
+        ids = torch.arange(len(logits))
+        if 0 < self.top_k < len(logits):
+            logits, ids = logits.topk(self.top_k)
+        chances = logits.softmax(0)
+        if self.top_p < 1:
+            # Tokens below this floor hold under 1 - top_p together, so they need no sorting.
+            kept = (chances >= (1 - self.top_p) / len(chances)).nonzero()[:, 0]
+            chances, order = chances[kept].sort(descending=True, stable=True)
+            ids = ids[kept[order]]
+            chances = chances[: int((chances.cumsum(0) < self.top_p).sum()) + 1]
+        ladder = chances.cumsum(0, dtype=torch.float64)
+        draw = torch.rand((), generator=generator, dtype=torch.float64) * ladder[-1]
+        return int(ids[int(torch.searchsorted(ladder, draw, right=True))])
+
+
+@overload
+def generate(
+    model: Model | PathLike, prompt: str, *, device: str = "auto", **sampling: float | None
+) -> str: ...
+@overload
+def generate(
+    model: Model | PathLike, prompt: list[str], *, device: str = "auto", **sampling: float | None
+) -> list[str]: ...
+def generate(
+    model: Model | PathLike,
+    prompt: str | list[str],
+    *,
+    device: str = "auto",
+    **sampling: float | None,
+) -> str | list[str]:
+    """The text that follows a prompt, or each of a list of prompts. `sampling` is as in `Sampling`.
+
+    A list runs as one left-padded batch, and gives what each prompt would give alone.
+    """
+    prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+    texts = [""] * len(prompts)
+    for row, piece in _pieces(model, prompts, device, sampling):
+        texts[row] += piece
+    return texts[0] if isinstance(prompt, str) else texts
+
+
+def stream(
+    model: Model | PathLike, prompt: str, *, device: str = "auto", **sampling: float | None
+) -> Iterator[str]:
+    """Yield `generate`'s text in pieces, none of which ends inside a character."""
+    return (piece for _, piece in _pieces(model, [prompt], device, sampling))
+
+
+def _pieces(
+    source: Model | PathLike, prompts: list[str], device: str, options: dict[str, float | None]
+) -> Iterator[tuple[int, str]]:
+    sampling = Sampling(**options)  # type: ignore[arg-type]
+    model = load_model(source)
+    model.module.to(choose_hardware(device).device).eval()  # type: ignore[arg-type]
+    tokenizer = model.tokenizer
+    start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+    ids = [tokenizer.encode(prompt) or [start] for prompt in prompts]
+    decoders = [_Decoder(tokenizer, row) for row in ids]
+    for row, token in _tokens(model, ids, sampling):
+        if piece := decoders[row].add(token):
+            yield row, piece
+    for row, decoder in enumerate(decoders):
+        if piece := decoder.rest():
+            yield row, piece
+
+
+@torch.inference_mode()
+def _tokens(
+    model: Model, prompts: list[list[int]], sampling: Sampling
+) -> Iterator[tuple[int, int]]:
+    context = model.context_length
+    windows = {row: ids[-context:] for row, ids in enumerate(prompts)}
+    # A generator for each row, so that a row's draws do not depend on its neighbours.
+    generators = [
+        torch.Generator().manual_seed(
+            secrets.randbits(63) if sampling.seed is None else sampling.seed
+        )
+        for _ in prompts
+    ]
+    batch = None
+    for _ in range(sampling.max_new_tokens):
+        if not windows:
+            return
+        batch = batch or _CachedBatch(model)
+        logits = batch.advance(list(windows.values()))
+        for row, row_logits in zip(list(windows), logits, strict=True):
+            token = sampling.choose(row_logits[: model.tokenizer.vocab_size], generators[row])
+            if token == model.tokenizer.eos_id:
+                del windows[row]
+                batch = None
+                continue
+            yield row, token
+            windows[row].append(token)
+            if len(windows[row]) > context:
+                windows[row] = windows[row][-max(1, context // 2) :]
+                batch = None
+
+
+class _CachedBatch:
+    """Reads whole windows once, left-padded, and after that only the token each one gained."""
+
+    def __init__(self, model: Model) -> None:
+        self.module = model.module
+        self.cache = DynamicCache(config=self.module.config)
+        self.cache_argument = {model.cache_parameter: self.cache}
+
+    def advance(self, windows: list[list[int]]) -> Tensor:
+        device, longest = self.module.device, max(map(len, windows))
+        new = longest - self.cache.get_seq_length()
+        ids = [[0] * (new - len(window)) + window[-new:] for window in windows]
+        padding = torch.tensor([[longest - len(window)] for window in windows], device=device)
+        positions = torch.arange(longest, device=device) - padding
+        hidden = self.module.base_model(
+            input_ids=torch.tensor(ids, device=device),
+            attention_mask=positions >= 0,
+            position_ids=positions[:, -new:].clamp_min(0),
+            use_cache=True,
+            **self.cache_argument,
+        ).last_hidden_state
+        logits: Tensor = self.module.get_output_embeddings()(hidden[:, -1])
+        return logits
+
+
+class _Decoder:
+    """Turns tokens into text as they come, holding back bytes that are not yet a character."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self.tokenizer = tokenizer
+        self.before = list(prompt[-4:])  # some tokenizers spell a token by what precedes it
+        self.pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self.pending.append(token)
+        piece = self.rest()
+        if piece.endswith("\ufffd"):
+            return ""
+        self.before, self.pending = self.pending, []
+        return piece
+
+    def rest(self) -> str:
+        known = self.tokenizer.decode(self.before)
+        return self.tokenizer.decode(self.before + self.pending)[len(known) :]

@@ -1,0 +1,101 @@
+"""Checkpoints: one safetensors file a round, which a rename makes the current one."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from disco_py.errors import DiscoError
+from disco_py.protocol.layout import Vector
+
+KEPT = 2  # so that damage to the newest loses one round
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    round: int
+    arrays: Mapping[str, Vector]
+    """The weights, and whatever else the next round needs."""
+    notes: Mapping[str, Any]
+    """Plain JSON."""
+
+    @property
+    def weights(self) -> Vector:
+        return self.arrays["weights"]
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.staged = folder / "staged.safetensors"
+
+    def paths(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.folder.glob("round-*.safetensors"))
+
+    def latest(self) -> Checkpoint | None:
+        paths = self.paths()
+        try:
+            return read_checkpoint(paths[-1]) if paths else None
+        except DiscoError as error:
+            fallback = f"resume from {paths[-2].name}" if len(paths) > 1 else "start over"
+            raise DiscoError(
+                f"{error} Restore it from a backup, or delete it to {fallback}."
+            ) from None
+
+    def stage(self, checkpoint: Checkpoint) -> None:
+        """Write a checkpoint through to the disk. It counts only once it is committed."""
+        facts = json.dumps({"round": checkpoint.round, "notes": checkpoint.notes})
+        metadata = {"facts": facts, "checksum": _checksum(facts, checkpoint.arrays)}
+        try:
+            save_file(dict(checkpoint.arrays), self.staged, metadata)
+            sync(self.staged)
+        except (OSError, SafetensorError) as error:
+            self.staged.unlink(missing_ok=True)
+            raise DiscoError(
+                f"Round {checkpoint.round} could not be saved in {self.folder} ({error}). "
+                "Earlier rounds are safe: make room, then run the same command again."
+            ) from None
+
+    def commit(self, round: int) -> None:
+        self.staged.replace(self.folder / f"round-{round:07}.safetensors")
+        if os.name == "posix":
+            sync(self.folder)
+        for old in self.paths()[:-KEPT]:
+            old.unlink()
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata()
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if metadata["checksum"] == _checksum(metadata["facts"], arrays):
+            facts = json.loads(metadata["facts"])
+            return Checkpoint(facts["round"], arrays, facts["notes"])
+    except (SafetensorError, KeyError, TypeError, ValueError):
+        pass
+    raise DiscoError(f"The checkpoint {path} is damaged.")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(facts: str, arrays: Mapping[str, Vector]) -> str:
+    digest = xxhash.xxh3_128(facts.encode())
+    for name in sorted(arrays):
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(arrays[name]).data)
+    return digest.hexdigest()

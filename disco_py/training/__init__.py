@@ -1,0 +1,1 @@
+"""Training on one machine. Nothing here knows of the network."""

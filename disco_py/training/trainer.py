@@ -1,0 +1,64 @@
+"""Local steps: one model, its optimizers and a stream of batches."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from disco_py.data import Batch
+from disco_py.errors import DiscoError
+from disco_py.model.device import Hardware
+from disco_py.model.store import Model
+from disco_py.protocol.scores import Score
+from disco_py.task.schema import TrainingSpec
+from disco_py.training.objective import Objective, trained_tokens
+from disco_py.training.optimizers import Optimizer, rate_factor
+
+EAGER_ATTENTION_UP_TO = 512  # beyond it, the scores that eager attention keeps cost too much memory
+
+
+class Trainer:
+    def __init__(
+        self, model: Model, spec: TrainingSpec, total_steps: int, hardware: Hardware
+    ) -> None:
+        self.model, self.spec, self.total_steps = model, spec, total_steps
+        module = model.module
+        self.objective = Objective(module, hardware)
+        self.optimizer = Optimizer(module, spec, hardware.dtype)
+        on_cpu = hardware.device.type == "cpu"
+        if on_cpu and hardware.dtype == torch.bfloat16:
+            # The CPU's fused attention has a very slow backward pass in bfloat16.
+            eager = model.context_length <= EAGER_ATTENTION_UP_TO
+            module.set_attn_implementation("eager" if eager else "sdpa")
+        if on_cpu:
+            # Add the few rows that were looked up to the gradient, not a whole table of zeros.
+            module.get_input_embeddings().sparse = True
+        # All gradients are views of one vector, so clipping and clearing are one operation each.
+        parameters = [p for p in module.parameters() if p.requires_grad]
+        sizes = [p.numel() for p in parameters]
+        self.gradient = parameters[0].new_zeros(sum(sizes))
+        for parameter, grad in zip(parameters, self.gradient.split(sizes), strict=True):
+            parameter.grad = grad.view_as(parameter)
+
+    def step(self, batches: Iterator[Batch], number: int) -> Score:
+        """Take optimizer step `number` of the run (from 0), and return the loss before it."""
+        score = self.accumulate([next(batches) for _ in range(self.spec.gradient_accumulation)])
+        norm = math.sqrt(self.gradient.dot(self.gradient).item())
+        if not math.isfinite(norm + score.total):
+            raise DiscoError(
+                f"Training diverged at step {number + 1}: the loss is no longer finite. "
+                "Lower training.learning_rate and training.muon_learning_rate."
+            )
+        if self.spec.clip_norm is not None and norm > self.spec.clip_norm:
+            self.gradient *= self.spec.clip_norm / norm
+        self.optimizer.step(rate_factor(self.spec, number, self.total_steps))
+        return score
+
+    def accumulate(self, batches: list[Batch]) -> Score:
+        """Set the gradient to that of the mean loss over all trained tokens in `batches`."""
+        if not self.model.module.training:
+            self.model.module.train()
+        self.gradient.zero_()
+        tokens = sum(map(trained_tokens, batches))
+        losses = [self.objective.backward(b, 1 / tokens) for b in filter(trained_tokens, batches)]
+        return Score(float(sum(losses)), tokens)
