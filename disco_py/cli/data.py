@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from disco_py.cli.options import Commands, add_command, add_sources, add_task, task_from
-from disco_py.errors import DiscoError, printable
+from disco_py.errors import printable
 
 if TYPE_CHECKING:
     from disco_py.data import ReadOptions
@@ -133,11 +133,11 @@ def _cache(args: argparse.Namespace) -> None:
 def _train_tokenizer(args: argparse.Namespace) -> None:
     from disco_py.cli.console import say
     from disco_py.data import read_texts
+    from disco_py.files import require_empty
     from disco_py.task.bpe import train_bpe
 
     folder = Path(args.out)
-    if folder.exists() and any(folder.iterdir()):
-        raise DiscoError(f"{folder} is not empty. Choose another folder for the tokenizer.")
+    require_empty(folder, "the tokenizer")
     tokenizer = train_bpe(read_texts(args.data, read_options(args)), args.vocab_size)
     tokenizer.save(folder)
     say(f'Saved {tokenizer.vocab_size:,} tokens. Use them in a task as "tokenizer": "{folder}".')

@@ -8,9 +8,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from disco_py.errors import DiscoError, printable
+from disco_py.errors import DiscoError, explain, printable
 
-COMMAND_MODULES = ("tasks", "data", "export")
+COMMAND_MODULES = ("training", "federation", "tasks", "data", "model", "export")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -39,10 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`; the redirect keeps the exit flush quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except DiscoError as error:
-        return _fail(str(error))
-    except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+    except (DiscoError, OSError) as error:
+        return _fail(explain(error))
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)
         return 130

@@ -26,6 +26,10 @@ def add_task(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
     parser.add_argument(
         "--registry", metavar="FILE", help="use this registry, not the built-in one"
     )
+    add_overrides(parser)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set",
         metavar="FIELD=VALUE",
@@ -44,4 +48,16 @@ def task_from(args: argparse.Namespace, name: str) -> "Task":
 def add_sources(parser: argparse.ArgumentParser, flag: str, help: str, required: bool) -> None:
     parser.add_argument(
         flag, metavar="SRC", nargs="+", action="extend", required=required, help=help
+    )
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="DIR", required=True, help="the run goes in DIR/<task id>")
+    add_sources(parser, "--eval-data", "public data, a sample of which is scored each round", False)
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="seeds the run")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best)"
     )

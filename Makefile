@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test check browser constraints
+
+setup: .venv/installed
+
+# The pages are compiled by the install, so it is repeated when their sources change.
+.venv/installed: pyproject.toml constraints.txt hatch_build.py web_export/package-lock.json \
+		$(shell find web_export/src -type f)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"disco-py needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/disco demo
+
+browser: setup
+	@sh .ci/install-chromium
+
+check: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	cd web_export && npm run --silent check
+
+test: setup browser
+	$(BIN)/pytest
+
+# Pins what is installed now. Local suffixes such as +cpu name a build, not a release.
+constraints:
+	(echo '# The releases that the tests pass with. `make constraints` rewrites this file.'; \
+	$(BIN)/pip list --format=freeze --exclude disco-py --exclude pip | sed 's/+.*//') > constraints.txt

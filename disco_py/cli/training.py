@@ -1,0 +1,112 @@
+"""`disco demo`, `disco simulate` and `disco train`: runs on this machine alone."""
+
+import argparse
+import shlex
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from disco_py.cli.data import add_data_options, read_options
+from disco_py.cli.options import (
+    Commands,
+    add_command,
+    add_device,
+    add_overrides,
+    add_run_options,
+    add_task,
+    task_from,
+)
+
+if TYPE_CHECKING:
+    from disco_py.runs.folder import Run
+
+
+def register(commands: Commands) -> None:
+    summary = "run a whole federation on this machine, then serve the prompting page"
+    parser = add_command(commands, "demo", _demo, summary)
+    parser.add_argument(
+        "--out", metavar="DIR", help="keep the run here (default: a temporary folder)"
+    )
+    parser.add_argument("--no-preview", action="store_true", help="exit after printing a sample")
+    parser.add_argument("--port", type=int, default=8000, help="of the page (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="seeds the run")
+    add_overrides(parser)
+
+    summary = "run an aggregator and several participants on this machine"
+    simulate = add_command(commands, "simulate", _simulate, summary)
+    simulate.add_argument(
+        "--clients",
+        type=int,
+        metavar="N",
+        help="N sources go one to each client; any other number is cut into N equal parts",
+    )
+    for parser in (
+        simulate,
+        add_command(commands, "train", _train, "train alone, with no network"),
+    ):
+        add_task(parser)
+        add_data_options(parser)
+        add_run_options(parser)
+        add_device(parser)
+
+
+def _demo(args: argparse.Namespace) -> None:
+    from disco_py.cli.console import say
+    from disco_py.cli.display import Display
+    from disco_py.errors import printable
+    from disco_py.simulation.demo import PROMPT, demo
+    from disco_py.task.registry import load_task
+
+    with tempfile.TemporaryDirectory(prefix="disco-demo-") as scratch:
+        with Display() as display:
+            task = load_task("demo", overrides=args.set)
+            run = demo(args.out or Path(scratch), task, seed=args.seed, observer=display)
+
+        from disco_py.export.preview import preview
+        from disco_py.model.generate import generate
+
+        say("\nA sample from the model:", style="bold")
+        sample = generate(run.model, PROMPT, max_new_tokens=60, temperature=0.6, seed=args.seed)
+        print(printable(PROMPT + sample), end="\n\n", flush=True)
+        if not args.no_preview:
+            preview(run.web, port=args.port)
+
+
+def _simulate(args: argparse.Namespace) -> None:
+    from disco_py.simulation.simulate import simulate
+
+    _run(simulate, args, clients=args.clients)
+
+
+def _train(args: argparse.Namespace) -> None:
+    task_from(args, args.task)  # a mistake in the task shows before torch has loaded
+    from disco_py.training.alone import train
+
+    _run(train, args)
+
+
+def _run(function: "Callable[..., Run]", args: argparse.Namespace, **more: object) -> None:
+    from disco_py.cli.display import Display
+
+    with Display() as display:
+        run = function(
+            task_from(args, args.task),
+            args.data,
+            args.out,
+            eval_data=args.eval_data,
+            seed=args.seed,
+            options=read_options(args),
+            device=args.device,
+            observer=display,
+            **more,
+        )
+    show_outputs(run)
+
+
+def show_outputs(run: "Run") -> None:
+    from disco_py.cli.console import say
+
+    say(f"Finished {run.folder}. To prompt the model:", style="bold")
+    say(f"  disco generate {shlex.quote(str(run.model))} 'Your prompt'")
+    say(f"  disco preview {shlex.quote(str(run.web))}")

@@ -1,0 +1,1 @@
+"""Taking part in a federation: the protocol on one side, training on the other."""

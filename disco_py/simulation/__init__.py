@@ -1,0 +1,1 @@
+"""Many participants and their aggregator on one machine, over real sockets."""

@@ -1,0 +1,19 @@
+"""`disco demo`: a whole federation that needs no data and no network."""
+
+from disco_py.files import PathLike
+from disco_py.progress import Observer
+from disco_py.runs.folder import Run
+from disco_py.simulation.simulate import simulate
+from disco_py.task.bpe import demo_documents
+from disco_py.task.registry import TaskLike
+
+CLIENTS = 3
+PROMPT = "A class definition"
+
+
+def demo(
+    out: PathLike, task: TaskLike = "demo", *, seed: int = 0, observer: Observer | None = None
+) -> Run:
+    """Three participants train on different topics of Python's language reference."""
+    documents = [{"text": text} for text in demo_documents()]
+    return simulate(task, documents, out, clients=CLIENTS, seed=seed, observer=observer)
