@@ -149,7 +149,7 @@ class StoredCorpus(Corpus):
         firsts = self._entry.sequences.take(self._numbers(places))[:, FIRST]
         cuts = np.union1d(firsts, self._ranges)
         inside = np.searchsorted(self._ranges.ravel(), cuts[:-1], side="right") % 2 == 1
-        return np.stack([cuts[:-1], cuts[1:]], axis=1)[inside]
+        return np.asarray(np.stack([cuts[:-1], cuts[1:]], axis=1)[inside])
 
     def _between(self, low: int, high: int) -> "StoredCorpus":
         before = self._places[:-1, None]
