@@ -18,7 +18,7 @@ from disco_py.errors import DiscoError, explain
 
 
 class Child:
-    """Runs `module`, which calls `answer_requests`. It ends when its parent does, however that is."""
+    """Runs `module`, which calls `answer_requests`. It ends when its parent does, even by kill."""
 
     def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
         self.process = subprocess.Popen(

@@ -29,7 +29,7 @@ def nesterov(
     """DiLoCo."""
     momentum = spec.outer_momentum * state.get("momentum", ZERO) + update
     step = (spec.outer_learning_rate or 0.8) * (update + spec.outer_momentum * momentum)
-    return step, {"momentum": momentum}
+    return step.astype(np.float32, copy=False), {"momentum": momentum}
 
 
 def adam(update: Vector, state: State, spec: FederationSpec, round: int) -> tuple[Vector, State]:

@@ -102,7 +102,7 @@ def _pieces(
 ) -> Iterator[tuple[int, str]]:
     sampling = Sampling(**options)  # type: ignore[arg-type]
     model = load_model(source)
-    model.module.to(choose_hardware(device).device).eval()  # type: ignore[arg-type]
+    model.module.to(choose_hardware(device).device).eval()
     tokenizer = model.tokenizer
     start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
     ids = [tokenizer.encode(prompt) or [start] for prompt in prompts]

@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -79,7 +80,7 @@ def load_model(model: Model | PathLike) -> Model:
         raise DiscoError(f"{reference} is not a model folder: it has no config.json.{hint}")
     name, _, revision = (str(path), "", "") if path.is_dir() else reference.partition("@")
     try:
-        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             revision=revision or "main",
             dtype=torch.float32,
@@ -92,6 +93,7 @@ def load_model(model: Model | PathLike) -> Model:
             cause = "there is no such folder, and the Hugging Face Hub did not supply it"
             raise DiscoError(f'model "{reference}": {cause}. {_first_line(error)}') from None
         raise DiscoError(f'model "{reference}" cannot be loaded: {_first_line(error)}') from None
+    module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise DiscoError(f'model "{reference}" lacks {len(missing)} weights, such as {missing[0]}.')
     return Model(module.eval(), resolve_tokenizer(reference))

@@ -60,8 +60,8 @@ class Terms:
         else:
             return
         raise DiscoError(
-            f'Task "{task.id}" {cause}, so the aggregator can see your own update, which gives away '
-            "words of your text. To join it all the same, add --allow-unmasked."
+            f'Task "{task.id}" {cause}, so the aggregator can see your own update, which gives '
+            "away words of your text. To join it all the same, add --allow-unmasked."
         )
 
 
@@ -80,7 +80,7 @@ def join(
     retry_for: float = 86_400,
     observer: Observer | None = None,
 ) -> Participation:
-    """Train in every round until the run ends, reconnecting for up to `retry_for` seconds at a time.
+    """Train in every round until the run ends, riding out outages of `retry_for` seconds.
 
     `out` gets the final model, in `out/<task id>/model`. `seed` is the run's unless it is given.
     """

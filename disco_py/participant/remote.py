@@ -84,7 +84,7 @@ class _Connect(reconnect):
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *arguments: object) -> None:  # type: ignore[override]
+    def redirect_request(self, *arguments: object) -> None:
         return None
 
 
@@ -103,8 +103,9 @@ class Remote:
                 raise DiscoError(f"{ca} is not a PEM certificate: {error.strerror}.") from None
         elif not (self.local or allow_insecure):
             raise DiscoError(
-                f"{self.base} has no TLS, so the token and the model would cross the network in the "
-                "clear. Ask for an https invitation or, on a network you trust, add --allow-insecure."
+                f"{self.base} has no TLS, so the token and the model would cross the network in "
+                "the clear. Ask for an https invitation or, on a network you trust, add "
+                "--allow-insecure."
             )
 
     @contextmanager

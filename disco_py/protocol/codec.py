@@ -189,7 +189,7 @@ class Encoder:
 
     def _limit(self, lane: Lane, plan: Plan) -> int:
         """This party's share of a lane's range. The shares add up to no more than the range."""
-        return (2 ** (lane.bits - 1) - 1 - plan.parties) * self.tokens // plan.tokens + 1
+        return ((1 << (lane.bits - 1)) - 1 - plan.parties) * self.tokens // plan.tokens + 1
 
 
 def statistics(values: list[float], parties: int) -> list[int]:

@@ -134,7 +134,7 @@ class Task(Section):
         return self.training.steps_per_round * rows * self.model.context_length
 
     def differences(self, other: "Task") -> list[str]:
-        """The fields in which `other` differs, but for the number of rounds, which a run may raise."""
+        """The fields in which `other` differs, but for the rounds, which a run may raise."""
         ours, theirs = _flatten(self.model_dump()), _flatten(other.model_dump())
         return [
             f"{name} was {json.dumps(ours.get(name))} and is now {json.dumps(theirs.get(name))}"
@@ -149,7 +149,7 @@ class Task(Section):
 
 
 def _flatten(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in fields.items():
         nested = isinstance(value, dict)
         flat |= _flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value}

@@ -90,7 +90,7 @@ class TiledCrossEntropy:
         return (total.log2() - shifted).sum() / LOG2_E
 
     def _exponentiate(self, inputs: Tensor, places: Tensor, keep: bool) -> Tensor:
-        """Each row's sum of exponentials, without its target's. `keep` leaves them in the buffer."""
+        """Each row's sum of exponentials, without its target's. `keep` keeps them all."""
         rows, size = len(inputs), self.tile * len(inputs)
         needed = len(self.head) * rows if keep else size
         key = (threading.get_ident(), self.head.device, self.head.dtype)

@@ -28,7 +28,7 @@ class Objective:
                 f'Models of type "{module.config.model_type}" are not supported: '
                 "use the GPT-2 or the Llama family."
             )
-        self.module, self.hardware = module.to(hardware.device), hardware  # type: ignore[arg-type]
+        self.module, self.hardware = module.to(hardware.device), hardware
         self.head = TiledCrossEntropy(module.get_output_embeddings().weight, hardware.dtype)
 
     def backward(self, batch: Batch, scale: float) -> Tensor:

@@ -40,7 +40,7 @@ def peak_rates(spec: TrainingSpec, width: int) -> tuple[float, float]:
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of a stack of wide matrices near 1, by Newton-Schulz iteration."""
     a, b, c = QUINTIC
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    x: Tensor = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     rows, columns = x.shape[1:]
     if x.dtype == torch.bfloat16 or columns < 2 * rows:
         for _ in range(ITERATIONS):

@@ -30,9 +30,9 @@ class Trainer:
             # The CPU's fused attention has a very slow backward pass in bfloat16.
             eager = model.context_length <= EAGER_ATTENTION_UP_TO
             module.set_attn_implementation("eager" if eager else "sdpa")
-        if on_cpu:
+        if on_cpu and isinstance(table := module.get_input_embeddings(), torch.nn.Embedding):
             # Add the few rows that were looked up to the gradient, not a whole table of zeros.
-            module.get_input_embeddings().sparse = True
+            table.sparse = True
         # All gradients are views of one vector, so clipping and clearing are one operation each.
         parameters = [p for p in module.parameters() if p.requires_grad]
         sizes = [p.numel() for p in parameters]
