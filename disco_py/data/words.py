@@ -6,8 +6,9 @@ than the tokenizer. Every other tokenizer is simply called.
 """
 
 import json
+import re
 from array import array
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ import tokenizers
 from disco_py.data.packing import Ids, Ints
 
 MAX_KNOWN_CHARACTERS = 2**20
+GROUP = 100
+FENCE = re.compile(r"<[^<>]+>")
+"""An added token that cannot overlap itself. No token crosses one."""
 CUT, END = "\0", "\1"
 SPACES = [chr(code) for code in range(0x3001) if chr(code).isspace() or code == 0x180E]
 
@@ -44,6 +48,8 @@ class BulkTokenizer:
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend, self._by_word = backend, _splits_at_spaces(backend)
+        added = backend.get_added_tokens_decoder().items()
+        self._fence = next(((i, t.content) for i, t in added if FENCE.fullmatch(t.content)), None)
         self._forget()
 
     def __call__(self, texts: list[str]) -> tuple[Ids, Ints]:
@@ -60,12 +66,24 @@ class BulkTokenizer:
         words = joined.replace(END, CUT + END + CUT).split(CUT)
         known = self._known
         new = list(set(words).difference(known))
-        known.update(zip(new, [array("i", r).tobytes() for r in self._tokenize(new)], strict=True))
+        known.update(zip(new, self._spell(new), strict=True))
         self._characters += sum(map(len, new))
         if self._characters > MAX_KNOWN_CHARACTERS:
             self._forget()
         ids = np.frombuffer(b"".join(map(known.__getitem__, words)), np.int32)
         return ids[ids >= 0], np.diff(np.flatnonzero(ids < 0), prepend=-1) - 1
+
+    def _spell(self, words: list[str]) -> list[bytes]:
+        """The tokenizer spends more on a text than on a word, so words go in fenced-off groups."""
+        if self._fence and self._fence[1] not in "".join(words):
+            fence_id, fence = self._fence
+            groups = [fence.join([*words[i : i + GROUP], ""]) for i in range(0, len(words), GROUP)]
+            ids = np.fromiter(chain.from_iterable(self._tokenize(groups)), np.int32)
+            ends = (np.flatnonzero(ids == fence_id) * ids.itemsize).tolist()
+            if len(ends) == len(words):
+                raw = ids.tobytes()
+                return [raw[a + ids.itemsize : b] for a, b in pairwise([-ids.itemsize, *ends])]
+        return [array("i", row).tobytes() for row in self._tokenize(words)]
 
     def _forget(self) -> None:
         self._known, self._characters = {END: array("i", [-1]).tobytes()}, 0
