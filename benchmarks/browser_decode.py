@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 from playwright.sync_api import sync_playwright
 
-from disco_py.export.site import export
+from disco_py.export.site import export_model
 from disco_py.export.trace import trace_program
 from disco_py.model.store import Model, build_model, load_model
 from disco_py.task.resolve import resolve_tokenizer
@@ -76,7 +76,7 @@ class IsolatedHandler(SimpleHTTPRequestHandler):
 
 
 def prepare(model: Model, folder: Path, peer: Path) -> None:
-    export(model, folder / "disco", dtype="float32")
+    export_model(model, folder / "disco", dtype="float32")
     if not (folder / "peer.onnx").exists():
         onnx = torch.onnx.export(trace_program(model.module), verbose=False)
         onnx.save(folder / "peer.onnx", external_data=False)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from disco_py.data import read_texts as read_texts
     from disco_py.errors import DiscoError as DiscoError
     from disco_py.export.preview import preview as preview
-    from disco_py.export.site import export as export_model  # noqa: F401
+    from disco_py.export.site import export_model as export_model
     from disco_py.model.generate import generate as generate
     from disco_py.model.generate import stream as stream
     from disco_py.model.store import Model as Model
@@ -65,8 +65,7 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_HOMES[name]}")
-    return getattr(module, "export" if name == "export_model" else name)  # `export` is a package
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -28,9 +28,9 @@ def register(commands: Commands) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     from disco_py.cli.console import say
-    from disco_py.export.site import export
+    from disco_py.export.site import export_model
 
-    folder = export(args.model, args.out, dtype=args.dtype, title=args.title)
+    folder = export_model(args.model, args.out, dtype=args.dtype, title=args.title)
     size = sum(file.stat().st_size for file in folder.iterdir())
     say(f"Wrote {size / 1e6:.1f} MB. Try it with: disco preview {shlex.quote(args.out)}")
 

@@ -16,7 +16,7 @@ from disco_py.web import PUBLIC_FILES, assets
 DTYPES = ("float16", "float32")
 
 
-def export(
+def export_model(
     model: Model | PathLike, out: PathLike, *, dtype: str = "float16", title: str = ""
 ) -> Path:
     """Write the site to `out`, which must be new, empty, or an earlier export and nothing else.

@@ -11,7 +11,7 @@ import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 
-from disco_py.export.site import export
+from disco_py.export.site import export_model
 from disco_py.model.store import build_model
 from disco_py.task.schema import ModelSpec
 
@@ -123,7 +123,7 @@ def lively_model(tokenizer, scramble):
 @pytest.fixture(scope="session")
 def site(lively_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export") / "a folder" / "site"
-    return export(lively_model, folder, dtype="float32", title="<img src=x> & Co")
+    return export_model(lively_model, folder, dtype="float32", title="<img src=x> & Co")
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from disco_py.export.site import export
+from disco_py.export.site import export_model
 from disco_py.model.store import build_model
 from disco_py.task.bpe import demo_documents
 from disco_py.task.resolve import resolve_tokenizer
@@ -157,7 +157,7 @@ def awkward_texts():
 def test_both_languages_give_the_same_ids_and_text(reference, open_model, tmp_path):
     tokenizer = resolve_tokenizer(reference)
     model = build_model(ModelSpec(preset="gpt-nano"), tokenizer)
-    page = open_model(export(model, tmp_path / "site"))
+    page = open_model(export_model(model, tmp_path / "site"))
 
     def in_javascript(method, inputs):
         script = "([f, all]) => JSON.stringify(JSON.parse(all).map((x) => model.tokenizer[f](x)))"

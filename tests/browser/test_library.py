@@ -13,7 +13,7 @@ import torch
 from playwright.sync_api import Error
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
-from disco_py.export.site import export
+from disco_py.export.site import export_model
 from disco_py.model.generate import generate
 from disco_py.model.store import Model, load_model
 
@@ -64,7 +64,7 @@ def always_saying(tokenizer, ids):
 def test_logits_and_greedy_text_match_pytorch(name, tokenizer, scramble, open_model, tmp_path):
     torch.manual_seed(0)
     model = scramble(Model(AutoModelForCausalLM.from_config(ARCHITECTURES[name]).eval(), tokenizer))
-    page = open_model(export(model, tmp_path / "site", dtype="float32"))
+    page = open_model(export_model(model, tmp_path / "site", dtype="float32"))
     for length in (1, 1, 2, 7, 129, 160):  # past 128, a prompt is read in two parts
         assert logit_error(page, model, torch.randint(2048, [length]).tolist()) < 1e-3
     assert greedy(page, "A class", 30) == generate(
@@ -74,7 +74,7 @@ def test_logits_and_greedy_text_match_pytorch(name, tokenizer, scramble, open_mo
 
 def test_distilgpt2_matches_pytorch(open_model, tmp_path):
     model = load_model("distilbert/distilgpt2")
-    page = open_model(export(model, tmp_path / "site", dtype="float32"))
+    page = open_model(export_model(model, tmp_path / "site", dtype="float32"))
     prompt = "Several hospitals trained one language model, and"
     assert logit_error(page, model, model.tokenizer.encode(prompt)) < 1e-3
     assert greedy(page, prompt, 20) == generate(model, prompt, max_new_tokens=20, temperature=0)
@@ -82,7 +82,7 @@ def test_distilgpt2_matches_pytorch(open_model, tmp_path):
 
 
 def test_float16_logits_are_close(lively_model, open_model, tmp_path):
-    page = open_model(export(lively_model, tmp_path / "site"))
+    page = open_model(export_model(lively_model, tmp_path / "site"))
     assert 1e-5 < logit_error(page, lively_model, [5, 900, 33, 2047]) < 0.05
 
 
@@ -106,7 +106,7 @@ def test_greedy_text_is_pythons_past_the_end_of_the_context(lively_model, site, 
 
 def test_pieces_are_whole_characters_and_end_of_text_stops(tokenizer, open_model, tmp_path):
     ids = [*tokenizer.encode("é😀 ok"), tokenizer.eos_id, *tokenizer.encode("never")]
-    page = open_model(export(always_saying(tokenizer, ids), tmp_path / "site"))
+    page = open_model(export_model(always_saying(tokenizer, ids), tmp_path / "site"))
     pieces = "(n) => Array.fromAsync(model.stream('', {temperature: 0, maxNewTokens: n}))"
     whole = page.evaluate(pieces, 100)
     assert whole[:2] == ["é", "😀"]
@@ -188,7 +188,7 @@ def test_a_diverged_model_says_so(tokenizer, open_model, tmp_path):
     model = always_saying(tokenizer, [1])
     model.module.transformer.h[0].mlp.c_fc.weight.data[0, 0] = torch.nan
     with pytest.raises(Error, match="diverge"):
-        greedy(open_model(export(model, tmp_path / "site")), "a", 1)
+        greedy(open_model(export_model(model, tmp_path / "site")), "a", 1)
 
 
 def test_the_documented_example_runs_in_node(lively_model, site):

@@ -8,7 +8,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from disco_py.export.site import export
+from disco_py.export.site import export_model
 from disco_py.model.generate import generate
 from disco_py.model.store import build_model
 from disco_py.task.schema import ModelSpec
@@ -121,7 +121,7 @@ def test_a_damaged_export_says_what_is_wrong(pattern, damage, message, page, hos
 
 def test_under_preview_a_large_model_runs_on_threads(page, tokenizer, scramble, tmp_path):
     model = scramble(build_model(ModelSpec(preset="gpt-mini", context_length=32), tokenizer))
-    site = export(model, tmp_path / "site", dtype="float32")
+    site = export_model(model, tmp_path / "site", dtype="float32")
     claim(site / "model.json", parameters=10**8)
     command = [sys.executable, "-m", "disco_py", "preview", site, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

@@ -1,6 +1,6 @@
 import pytest
 
-from disco_py.export.site import export
+from disco_py.export.site import export_model
 from disco_py.model.store import build_model
 from disco_py.task.schema import ModelSpec
 
@@ -12,4 +12,4 @@ def nano(tokenizer):
 
 @pytest.fixture(scope="session")
 def exported(nano, tmp_path_factory):
-    return export(nano, tmp_path_factory.mktemp("run") / "web")
+    return export_model(nano, tmp_path_factory.mktemp("run") / "web")

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config, MambaConfig, MistralConfig
 
 from disco_py.errors import DiscoError
-from disco_py.export.site import export
+from disco_py.export.site import export_model
 from disco_py.model.store import Model
 from disco_py.web import PUBLIC_FILES, assets
 
@@ -51,7 +51,7 @@ def test_gelu_new_becomes_the_same_graph_as_pytorchs_own(tokenizer, tmp_path):
         module = AutoModelForCausalLM.from_config(
             GPT2Config(**SIZES, activation_function=activation)
         )
-        folder = export(Model(module, tokenizer), tmp_path / activation)
+        folder = export_model(Model(module, tokenizer), tmp_path / activation)
         return [node["op"] for node in description(folder)["modelTopology"]["node"]]
 
     assert operations("gelu_new") == operations("gelu_pytorch_tanh")
@@ -60,7 +60,7 @@ def test_gelu_new_becomes_the_same_graph_as_pytorchs_own(tokenizer, tmp_path):
 def test_a_matrix_too_large_for_float16_stays_float32(nano, tmp_path):
     model = copy.deepcopy(nano)
     model.module.transformer.wpe.weight.data[0, 0] = -1e5
-    specs = description(export(model, tmp_path / "site"))["weightsManifest"][0]["weights"]
+    specs = description(export_model(model, tmp_path / "site"))["weightsManifest"][0]["weights"]
     exact = [s["shape"] for s in specs if len(s["shape"]) == 2 and "quantization" not in s]
     assert exact == [[2, 48]]
 
@@ -70,7 +70,7 @@ def test_the_model_is_left_as_it_was(dtype, nano, tmp_path):
     module = copy.deepcopy(nano.module).to(dtype).train()
     weights, attention = copy.deepcopy(module.state_dict()), module.config._attn_implementation
     random_state = torch.get_rng_state()
-    export(Model(module, nano.tokenizer), tmp_path / "site")
+    export_model(Model(module, nano.tokenizer), tmp_path / "site")
     torch.testing.assert_close(module.state_dict(), weights, rtol=0, atol=0)
     assert all(part.training for part in module.modules())
     assert all(weight.requires_grad for weight in module.parameters())
@@ -79,9 +79,9 @@ def test_the_model_is_left_as_it_was(dtype, nano, tmp_path):
 
 
 def test_an_earlier_export_is_replaced_whole(nano, exported, tmp_path):
-    folder = export(nano, tmp_path / "site", dtype="float32")
+    folder = export_model(nano, tmp_path / "site", dtype="float32")
     assert contents(folder) != contents(exported)
-    assert contents(export(nano, folder)) == contents(exported)
+    assert contents(export_model(nano, folder)) == contents(exported)
     assert list(tmp_path.iterdir()) == [folder]
 
 
@@ -94,16 +94,16 @@ def test_a_users_file_is_never_replaced(has_export, name, nano, exported, tmp_pa
     (tmp_path / name).write_text("[]")
     before = contents(tmp_path)
     with pytest.raises(DiscoError, match=f"holds {name}"):
-        export(nano, tmp_path)
+        export_model(nano, tmp_path)
     with pytest.raises(DiscoError, match="is a file"):
-        export(nano, tmp_path / name)
+        export_model(nano, tmp_path / name)
     assert contents(tmp_path) == before
 
 
 def test_the_current_folder_is_not_replaced(nano, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(DiscoError, match="current folder"):
-        export(nano, ".")
+        export_model(nano, ".")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_the_current_folder_is_not_replaced(nano, tmp_path, monkeypatch):
 def test_a_model_that_cannot_be_lowered_is_refused(config, reason, tokenizer, tmp_path):
     model = Model(AutoModelForCausalLM.from_config(config), tokenizer)
     with pytest.raises(DiscoError, match=f"cannot be exported.*{reason}"):
-        export(model, tmp_path / "site")
+        export_model(model, tmp_path / "site")
     assert not any(tmp_path.iterdir())
 
 
