@@ -40,15 +40,17 @@ class Round:
         total, singles = yield from self._sketch()
         if self.codec.mode == "lossless" and not keys:
             proposal = yield from self._combine_weights(singles)
+            trained = sum((singles[member] for member in self.sums.members), Score())
         else:
             proposal = yield from self._add_updates(total)
+            trained = read_score(total)
         contributors = len(self.sums.members)
         holders = self.sums.gather()
         held_out = yield from self._score(proposal, stage)
-        return Outcome(proposal, contributors, holders, read_score(total), held_out)
+        return Outcome(proposal, contributors, holders, trained, held_out)
 
-    def _sketch(self) -> Steps[tuple[list[Integers], dict[Member, int]]]:
-        """The sum of the sketches and, where there are no masks, each member's tokens."""
+    def _sketch(self) -> Steps[tuple[list[Integers], dict[Member, Score]]]:
+        """The sum of the sketches and, where there are no masks, each member's score."""
         lanes = self.codec.sketch_lanes(len(self.sums.gather()))
         singles = {}
 
@@ -56,7 +58,7 @@ class Round:
             sketch = unpack(lanes, payload[:])
             if problem := self._implausible(sketch, 1):
                 raise RejectedError(f"its sketch {problem}")
-            singles[member] = read_score(sketch).tokens
+            singles[member] = read_score(sketch)
 
         total = yield from self.sums.add("sketch", lanes, inspect)
         if problem := self._implausible(total, len(self.sums.members)):
@@ -83,7 +85,7 @@ class Round:
             mean *= plan.parties / len(self.sums.members)
         return self.model.propose(self.sums.attempt, mean)
 
-    def _combine_weights(self, tokens: Mapping[Member, int]) -> Steps[Proposal]:
+    def _combine_weights(self, trained: Mapping[Member, Score]) -> Steps[Proposal]:
         models: dict[Member, Payload] = {}
 
         def accept(member: Member, payload: Payload) -> None:
@@ -99,7 +101,7 @@ class Round:
             self.task.federation,
             self.model.checkpoint.weights,
             [models[member] for member in order],
-            [tokens[member] for member in order],
+            [trained[member].tokens for member in order],
         )
         return self.model.propose(self.sums.attempt, mean, of_weights=True)
 
