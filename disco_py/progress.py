@@ -14,6 +14,9 @@ class Observer:
     def status(self, task: Task, status: Status, awaited: list[str]) -> None:
         """The phase has changed, or who is awaited in it. Only an aggregator knows their names."""
 
+    def busy(self, task: Task, doing: str) -> None:
+        """This party is outside the rounds: loading, catching up or reconnecting."""
+
     def step(self, task: Task, steps: int) -> None:
         """This party has taken `steps` steps of the current round."""
 

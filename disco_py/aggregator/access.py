@@ -4,7 +4,7 @@ import hashlib
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -74,7 +74,8 @@ class Access:
             self.grants = {digest: Grant(name, digest) for name, digest in live}
 
     def grant(self, token: str) -> Grant | None:
-        self.refresh()
+        with suppress(DiscoError, OSError):  # the task's own refresh reports a damaged file
+            self.refresh()
         return self.grants.get(_digest(token))  # timing can tell of the hash, not of the token
 
     def locate(self, base: str, port: int) -> None:

@@ -14,14 +14,14 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from disco_py.aggregator.access import OPEN, OPERATOR, Grant
 from disco_py.aggregator.host import TaskHost
 from disco_py.aggregator.members import Member
-from disco_py.errors import DiscoError
 from disco_py.protocol import messages as m
 from disco_py.protocol.frames import Assembler, Buffer, Payload, frames, in_memory
 from disco_py.protocol.lanes import Bytes
+from disco_py.runs.checkpoints import unsaved
 
 HELLO_SECONDS = 10
 MAX_HELLO_BYTES = 8192
-STALL_SECONDS = 120  # for one chunk to be taken by the other side
+STALL_SECONDS = 120  # for one chunk to be taken by the other side, or for its Ready
 MAX_QUEUED = 4096  # messages
 SPOOL_ABOVE = 2**19  # bytes
 GONE = (WebSocketDisconnect, RuntimeError, OSError)  # Starlette's ways of saying that it has closed
@@ -39,6 +39,7 @@ class Spool:
 
     def __setitem__(self, part: slice, chunk: bytes) -> None:
         self.file.write(chunk)  # chunks come in order
+        self.file.flush()  # so that a full disk shows here, and not when the upload is read
 
     def __getitem__(self, part: slice) -> bytes:
         start, stop, _ = part.indices(self.size)
@@ -102,14 +103,14 @@ class Connection:
             if admitted := self._admit(hello):
                 await self._relay(*admitted)
         except TimeoutError:
-            self._end(f"No Hello came within {HELLO_SECONDS} seconds.", True)
+            self._end("The handshake took too long.", True)
         except m.ProtocolError as error:
             self._end(f"The aggregator could not use a message: {error}.", False)
         except (WebSocketDisconnect, RuntimeError):
             pass
-        except (OSError, DiscoError) as error:  # the disk is full, or the invitations are damaged
+        except OSError as error:
             if self.host:
-                self.host.fail(DiscoError(f"An upload could not be stored: {error}."))
+                self.host.fail(unsaved("An upload", self.host.folder.state, error))
             self._end("The aggregator cannot use its disk.", True)
 
     def _admit(self, hello: m.Hello) -> tuple[TaskHost, Member] | None:
@@ -129,12 +130,12 @@ class Connection:
         return host, Member(identity, name, hello.floor, self)
 
     async def _relay(self, host: TaskHost, member: Member) -> None:
-        ready, _ = await self._next()
+        async with asyncio.timeout(STALL_SECONDS):
+            ready, _ = await self._next()
         if not isinstance(ready, m.Ready):
             raise m.ProtocolError("the second message must be a Ready")
         self.member = member
         await host.call(host.coordinator.join, member, ready.models)
-        self._enqueue(host.status, b"")
         while True:
             # One message at a time, so that no connection can queue up work or uploads.
             await host.call(host.coordinator.receive, member, *await self._next())

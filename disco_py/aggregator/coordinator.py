@@ -105,8 +105,10 @@ class Coordinator:
 
     def receive(self, member: Member, message: m.Message, payload: Payload) -> None:
         wait = self.wait
-        if isinstance(message, m.Synced):
+        if isinstance(message, m.Synced) and not member.synced:
             member.synced = True
+            self.tick()
+            member.link.send(self.status()[0])
         elif (
             wait
             and member in wait.awaited
@@ -125,7 +127,6 @@ class Coordinator:
     def tick(self) -> None:
         """Move on as far as answers and deadlines allow."""
         while wait := self.wait:
-            wait.awaited = {member for member in wait.awaited if member.connected}
             training = wait.kind is m.Trained
             if training:
                 self._admit(wait)
@@ -138,6 +139,14 @@ class Coordinator:
                 return  # those who have trained hold their updates until others join
             self.wait = next(self.steps, None)
             self.timer = _Timer(self.clock())
+            if self.wait:
+                self.wait.awaited = {member for member in self.wait.awaited if member.connected}
+
+    def broadcast(self, message: m.Message, spare_busy: bool = False) -> None:
+        busy = self.wait.awaited if spare_busy and self.wait else ()
+        for member in self._present():
+            if member not in busy:
+                member.link.send(message)
 
     def _rounds(self) -> Steps[None]:
         bad_sums = 0
@@ -241,7 +250,7 @@ class Coordinator:
                 member.link.send(m.WrapUp(attempt=self.attempt))
             self.timer, self.wrapped_up = _Timer(self.clock(), self.clock()), True
             return
-        for member in wait.awaited:
+        for member in list(wait.awaited):
             log.warning("%s: %s missed the deadline for %s.", self.task.id, member.name, wait.phase)
             self._remove(member)
             member.link.close(f"The deadline for {wait.phase} has passed.", True)
@@ -255,12 +264,10 @@ class Coordinator:
 
     def _remove(self, member: Member) -> None:
         member.connected = False
+        if self.wait:
+            self.wait.awaited.discard(member)
         if self.members.get(member.identity) is member:
             del self.members[member.identity]
 
     def _present(self) -> list[Member]:
         return [member for member in self.members.values() if member.synced]
-
-    def broadcast(self, message: m.Message) -> None:
-        for member in self._present():
-            member.link.send(message)

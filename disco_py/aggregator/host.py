@@ -121,9 +121,11 @@ class TaskHost:
             self.ended.set()
         status, awaited = self.coordinator.status()
         if (status, awaited) != (self.status, self.awaited):
+            # Counts would pile up unread at a busy participant, and hold up its answers to pings.
+            only_counts = (status.phase, status.round) == (self.status.phase, self.status.round)
             self.status, self.awaited = status, awaited
             self.observer.status(self.task, status, awaited)
-            self.coordinator.broadcast(status)
+            self.coordinator.broadcast(status, spare_busy=only_counts)
 
     def _announce(self, phase: Phase) -> None:
         changes = {"phase": phase, "awaited": 0, "round": self.coordinator.model.round}

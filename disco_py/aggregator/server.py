@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -58,6 +58,14 @@ class Aggregator:
         if host.error:
             raise host.error
         return host.folder.result()
+
+    def ending(self) -> Iterator[str]:
+        """The id of each task as it finishes or fails, until all have."""
+        running = dict(self.hosts)
+        while running:
+            for id in [id for id, host in running.items() if host.ended.wait(0.05)]:
+                del running[id]
+                yield id
 
     def drain(self) -> None:
         """Give participants that are still connected the time to fetch the final model."""
@@ -120,6 +128,10 @@ def serve(
         raise DiscoError("There is no task to serve.")
     if twice := repeated([task.id for task in loaded]):
         raise DiscoError(f'The task "{twice[0]}" is given twice.')
+    if eval_data is not None:
+        from disco_py.data import present_sources
+
+        eval_data = present_sources(eval_data)
     with ExitStack() as cleanup:
         folders = [cleanup.enter_context(RunFolder(out, task, seed, "serve")) for task in loaded]
         hosts = [open_host(folder, eval_data, observer, cleanup) for folder in folders]

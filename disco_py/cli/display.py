@@ -40,6 +40,9 @@ class Display(Observer):
             say(f"{task.id}: {doing}")
         self.said[task.id] = doing
 
+    def busy(self, task: Task, doing: str) -> None:
+        self._update(task, self.rounds.get(task.id, 0), doing=doing)
+
     def step(self, task: Task, steps: int) -> None:
         total = task.training.steps_per_round
         done = self.rounds.get(task.id, 0)

@@ -87,16 +87,17 @@ def _serve(args: argparse.Namespace) -> None:
             file = Path(args.out, task.id, "invite")
             shown = aggregator.invite(task.id) if sys.stderr.isatty() else f"in {file}"
             say(f"Invitation to {task.id}: {shown}")
-        if "JOURNAL_STREAM" not in os.environ:
-            print(f"Operator's page: {aggregator.operator_url}", flush=True)
+        logged = not sys.stdout.isatty() and os.path.sameopenfile(1, 2)  # nohup, 2>&1, systemd
+        shown = f"in {file.with_name('operator')}" if logged else aggregator.operator_url
+        print(f"Operator's page: {shown}", flush=True)
         failures = []
         with display:
-            for task in tasks:
+            for ended, id in enumerate(aggregator.ending(), 1):
                 try:
-                    show_outputs(aggregator.wait(task.id))
+                    show_outputs(aggregator.wait(id))
                 except DiscoError as error:
                     failures.append(explain(error))
-                    if task is not tasks[-1]:
+                    if ended < len(tasks):
                         say(f"error: {failures[-1]}", style="red")
         if failures:
             raise DiscoError("\n".join(failures))

@@ -38,6 +38,15 @@ def sources_of(data: Data) -> list[OneSource]:
     return [given]
 
 
+def present_sources(data: Data) -> list[OneSource]:
+    """`sources_of`, having checked that the local files exist: for use before anything slow."""
+    sources = sources_of(data)
+    for item in sources:
+        if isinstance(item, str | os.PathLike) and not os.fspath(item).startswith("hf://"):
+            local_files(os.fspath(item))
+    return sources
+
+
 def open_data(
     data: Data,
     spec: DataSpec,

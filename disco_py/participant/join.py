@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from disco_py.data import Data, ReadOptions, open_data
+from disco_py.data import Data, ReadOptions, open_data, present_sources
 from disco_py.errors import DiscoError
 from disco_py.files import PathLike, cache_root, require_empty
 from disco_py.participant.party import Party
@@ -86,7 +86,7 @@ def join(
     """
     if not 1 <= min_participants <= m.MAX_PARTIES:
         raise DiscoError(f"min_participants must be from 1 to {m.MAX_PARTIES}.")
-    remote = Remote(invite, ca, allow_insecure)
+    remote, data = Remote(invite, ca, allow_insecure), present_sources(data)
     destination = Path(out, remote.invitation.task, "model") if out else None
     if destination:
         # Whether it can be saved shows now, not after hours of training.
@@ -114,7 +114,8 @@ class Participant:
 
     def run(self, retry_for: float) -> Participation:
         with ExitStack() as self.cleanup:
-            self._persist(self._prepare, min(retry_for, FIRST_CONTACT_SECONDS))
+            self._persist(self._learn_task, min(retry_for, FIRST_CONTACT_SECONDS))
+            self._persist(self._prepare, retry_for)
             self._persist(self._take_part, retry_for)
         final = self.party.current()
         after, _ = self.party.judge(final)
@@ -135,6 +136,7 @@ class Participant:
                     self.lost_at = time.monotonic()
                     if seconds > FIRST_CONTACT_SECONDS:
                         log.warning("%s Trying again.", error)
+                        self._busy("reconnecting to the aggregator")
                 waited = time.monotonic() - self.lost_at
                 if waited >= seconds:
                     raise
@@ -142,14 +144,23 @@ class Participant:
                 pause = min(LONGEST_PAUSE_SECONDS, 0.25 + waited / 2) * random.uniform(0.5, 1)
                 time.sleep(min(pause, seconds - waited))
 
-    def _prepare(self) -> None:
-        """Learn the task on a connection of its own: loading the data may take any time."""
+    def _busy(self, doing: str) -> None:
+        if self.observer:
+            self.observer.busy(self.task, doing)
+
+    def _learn_task(self) -> None:
+        """On a connection of its own, since loading the data may take any time."""
         with self.remote.connect() as channel:
             self.welcome, self.task = self._greet(channel, identity="")
+        self.terms.check(self.task)
+
+    def _prepare(self) -> None:
         task = self.task
-        self.terms.check(task)
+        self._busy("fetching the tokenizer")
         tokenizer = self.remote.tokenizer(self.welcome.tokenizer)
+        self._busy("reading the data")
         corpus = open_data(self.data, task.data, tokenizer, task.model.context_length, self.options)
+        self._busy("building the model")
 
         from disco_py.model.device import choose_hardware
         from disco_py.training.learner import Learner
@@ -192,6 +203,7 @@ class Participant:
             self.learner.trainer.total_steps = task.total_steps
             channel.assembler.max_payload = self.party.codec.max_payload
             channel.send(self.party.ready())
+            self._busy("fetching the current model")
 
             def go_on(steps: int) -> bool:
                 observer.step(task, steps)

@@ -15,7 +15,12 @@ from safetensors.numpy import save_file
 from disco_py.errors import DiscoError
 from disco_py.protocol.layout import Vector
 
+FORMAT_VERSION = 1
 KEPT = 2  # so that damage to the newest loses one round
+
+
+class _DamagedError(DiscoError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Checkpoints:
         paths = self.paths()
         try:
             return read_checkpoint(paths[-1]) if paths else None
-        except DiscoError as error:
+        except _DamagedError as error:
             fallback = f"resume from {paths[-2].name}" if len(paths) > 1 else "start over"
             raise DiscoError(
                 f"{error} Restore it from a backup, or delete it to {fallback}."
@@ -52,17 +57,16 @@ class Checkpoints:
 
     def stage(self, checkpoint: Checkpoint) -> None:
         """Write a checkpoint through to the disk. It counts only once it is committed."""
-        facts = json.dumps({"round": checkpoint.round, "notes": checkpoint.notes})
+        facts = json.dumps(
+            {"version": FORMAT_VERSION, "round": checkpoint.round, "notes": checkpoint.notes}
+        )
         metadata = {"facts": facts, "checksum": _checksum(facts, checkpoint.arrays)}
         try:
             save_file(dict(checkpoint.arrays), self.staged, metadata)
             sync(self.staged)
         except (OSError, SafetensorError) as error:
             self.staged.unlink(missing_ok=True)
-            raise DiscoError(
-                f"Round {checkpoint.round} could not be saved in {self.folder} ({error}). "
-                "Earlier rounds are safe: make room, then run the same command again."
-            ) from None
+            raise unsaved(f"Round {checkpoint.round}", self.folder, error) from None
 
     def commit(self, round: int) -> None:
         self.staged.replace(self.folder / f"round-{round:07}.safetensors")
@@ -79,10 +83,20 @@ def read_checkpoint(path: Path) -> Checkpoint:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if metadata["checksum"] == _checksum(metadata["facts"], arrays):
             facts = json.loads(metadata["facts"])
+            if facts["version"] > FORMAT_VERSION:
+                raise DiscoError(f"{path} is of a newer format. Upgrade disco-py to read it.")
             return Checkpoint(facts["round"], arrays, facts["notes"])
     except (SafetensorError, KeyError, TypeError, ValueError):
         pass
-    raise DiscoError(f"The checkpoint {path} is damaged.")
+    raise _DamagedError(f"The checkpoint {path} is damaged.")
+
+
+def unsaved(what: str, place: Path, error: Exception) -> DiscoError:
+    cause = getattr(error, "strerror", None) or error
+    return DiscoError(
+        f"{what} could not be saved in {place} ({cause}). "
+        "Earlier rounds are safe: make room, then run the same command again."
+    )
 
 
 def sync(path: Path) -> None:

@@ -14,7 +14,7 @@ from disco_py.errors import DiscoError
 from disco_py.files import PathLike, read_json, write_atomic
 from disco_py.protocol.layout import Layout
 from disco_py.protocol.messages import RoundMetrics
-from disco_py.runs.checkpoints import Checkpoint, Checkpoints, sync
+from disco_py.runs.checkpoints import Checkpoint, Checkpoints, sync, unsaved
 from disco_py.task.resolve import resolve_tokenizer
 from disco_py.task.schema import Task
 from disco_py.task.section import Section, validate
@@ -125,7 +125,7 @@ class RunFolder:
                 file.write(_line(metrics))
             sync(path)
         except OSError as error:
-            raise DiscoError(f"{path}: {error.strerror}. Earlier rounds are safe.") from None
+            raise unsaved(f"Round {metrics.round}", path, error) from None
         (self.state / "published").unlink(missing_ok=True)
         self.checkpoints.commit(metrics.round)
         self.metrics.append(metrics)
@@ -169,9 +169,12 @@ class RunFolder:
 
     def _read_metrics(self, done: int) -> list[RoundMetrics]:
         path = self.path / "metrics.jsonl"
-        lines = path.read_bytes().splitlines() if done and path.exists() else []
+        # What follows the last newline is a line that a crash cut short.
+        lines = path.read_bytes().split(b"\n")[:-1] if done and path.exists() else []
         try:
-            return [RoundMetrics.model_validate_json(line) for line in lines[:done]]
+            return [
+                line for line in map(RoundMetrics.model_validate_json, lines) if line.round <= done
+            ]
         except ValueError:
             raise DiscoError(f"{path} is damaged. Restore it, or delete it to go on.") from None
 

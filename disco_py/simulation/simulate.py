@@ -10,7 +10,7 @@ import psutil
 
 from disco_py.aggregator.listener import Address
 from disco_py.aggregator.server import Aggregator, open_host
-from disco_py.data import Corpus, Data, ReadOptions, open_data, sources_of
+from disco_py.data import Corpus, Data, ReadOptions, open_data, present_sources
 from disco_py.errors import DiscoError
 from disco_py.files import PathLike
 from disco_py.processes import Child
@@ -40,7 +40,8 @@ def simulate(
 
     As many sources as `clients` go one to each. Otherwise the data is cut into equal parts.
     """
-    task, sources = load_task(task), sources_of(data)
+    task, sources = load_task(task), present_sources(data)
+    eval_data = None if eval_data is None else present_sources(eval_data)
     if clients is None:
         clients = len(sources) if len(sources) > 1 else task.federation.min_participants
     if not 1 <= clients <= MAX_CLIENTS:
