@@ -1,4 +1,4 @@
-"""Child processes that answer requests in JSON lines.
+"""Child processes that answer requests in JSON lines, and how processes share a machine.
 
 `multiprocessing` would pickle, and would import the user's script again in each child.
 """
@@ -53,6 +53,17 @@ class Child:
                 pipe.close()
 
 
+def share_cores() -> None:
+    """Before torch loads: have its idle threads spin only briefly before they sleep.
+
+    By default they spin for milliseconds, on cores that another process's threads are waiting for.
+    With no spin at all, a process that has the machine to itself trains at half the speed.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+        os.environ.setdefault("KMP_BLOCKTIME", "1")
+
+
 def answer_requests(load: Callable[[], Mapping[str, Callable[..., Any]]]) -> None:
     """The child's side. `load` does the slow imports, and returns the jobs by name."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
@@ -66,6 +77,7 @@ def answer_requests(load: Callable[[], Mapping[str, Callable[..., Any]]]) -> Non
         os._exit(0)
 
     threading.Thread(target=read, daemon=True).start()
+    share_cores()
     jobs = load()
     while True:
         job, arguments = json.loads(requests.get())

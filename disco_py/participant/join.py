@@ -15,6 +15,7 @@ from disco_py.files import PathLike, cache_root, require_empty
 from disco_py.participant.party import Party
 from disco_py.participant.remote import TIMEOUT_SECONDS, Channel, Remote, UnreachableError
 from disco_py.participant.seat import Seat
+from disco_py.processes import share_cores
 from disco_py.progress import Observer
 from disco_py.protocol import messages as m
 from disco_py.protocol.scores import Score
@@ -161,6 +162,7 @@ class Participant:
         self._busy("reading the data")
         corpus = open_data(self.data, task.data, tokenizer, task.model.context_length, self.options)
         self._busy("building the model")
+        share_cores()
 
         from disco_py.model.device import choose_hardware
         from disco_py.training.learner import Learner
