@@ -119,7 +119,7 @@ class TiledCrossEntropy:
         exponentials = self.buffer[: len(self.head) * rows].view(-1, rows)
         for start in range(0, len(self.head), self.tile):
             part = slice(start, start + self.tile)
-            grad += (exponentials[part].T @ self.head[part, :width])[:count]
             if self.weight.grad is not None:
                 self.weight.grad[part] += exponentials[part] @ scaled
+            grad += (exponentials[part].T @ self.head[part, :width])[:count]
         grad *= factor
