@@ -1,0 +1,186 @@
+"""Our side: the real aggregator and participants, with a stand-in only for what is not measured."""
+
+import json
+import logging
+import random
+import sys
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+from disco_py.participant.party import Party
+from disco_py.participant.remote import Remote
+from disco_py.progress import Observer
+from disco_py.protocol import messages as m
+from disco_py.protocol.invitation import Invitation
+from disco_py.protocol.layout import Layout, TensorInfo
+from disco_py.protocol.scores import Score
+from disco_py.task.schema import Task
+
+from .synthetic import noise, perturb, report, shapes
+
+ANSWERS_A_ROUND = 8  # when masked: trained, shares, and a summand and a reveal for each of 3 sums
+
+cpu_seconds = Counter()
+
+
+def clock(owner, method, sign):
+    """Add to, or take from, `cpu_seconds` the processor time of a method's calls."""
+    original = getattr(owner, method)
+
+    def clocked(*arguments):
+        began = time.thread_time()
+        try:
+            return original(*arguments)
+        finally:
+            cpu_seconds["protocol"] += sign * (time.thread_time() - began)
+
+    setattr(owner, method, clocked)
+
+
+def server(task, folder, participants, model=None, keep=False):
+    """`serve`. With `model`, torch's worker is left out. `keep` saves each round's checkpoint."""
+    from disco_py.aggregator.coordinator import Coordinator
+    from disco_py.aggregator.host import TaskHost
+    from disco_py.aggregator.server import serve
+    from disco_py.aggregator.worker import Worker
+
+    clock(Coordinator, "receive", 1)
+    clock(TaskHost, "stage", -1)
+    clock(TaskHost, "commit", -1)
+    full = threading.Event()
+
+    class Timed(Observer):
+        def status(self, task, status, awaited):
+            if status.present == participants and not full.is_set():
+                full.set()
+                report("full")
+
+        def round(self, task, metrics):
+            if metrics.round == 1:
+                report("began", time=time.monotonic() - metrics.seconds)
+            host = aggregator.hosts[task.id]
+            report("round", attempt=host.coordinator.attempt, participants=metrics.participants)
+            if keep:
+                checkpoint = host.folder.checkpoints.paths()[-1]
+                Path(folder, f"{metrics.round}.safetensors").hardlink_to(checkpoint)
+
+    with ExitStack() as stack:
+        if model:
+            tensors = [
+                TensorInfo(name=str(number), shape=shape, table=number == 0, spread=0.02)
+                for number, shape in enumerate(shapes(model))
+            ]
+            stack.enter_context(patch.object(Worker, "start"))
+            stack.enter_context(
+                patch.object(Worker, "describe", return_value=Layout(tensors=tensors))
+            )
+        aggregator = stack.enter_context(serve(Task(**task), folder, port=0, observer=Timed()))
+        report("listening", invite=aggregator.invite())
+        aggregator.wait()
+        report("done", **cpu_seconds)
+        sys.stdin.read()
+
+
+def trainer(invite, port, data, index):
+    """`join`, by way of the proxy on `port`."""
+    from disco_py.participant.join import join
+    from disco_py.training.learner import Learner
+
+    clock(Party, "handle", 1)
+    clock(Learner, "train", -1)
+    clock(Learner, "judge", -1)
+    join(f"http://127.0.0.1:{port}/{Invitation.parse(invite).fragment}", data, seed=index)
+    report("done", **cpu_seconds)
+
+
+class Idler:
+    """A participant whose training is a random update. `drop` is its chance to leave a round."""
+
+    def __init__(self, invite, index, drop=0.0, gate=None):
+        self.remote, self.index, self.drop, self.gate = Remote(invite), index, drop, gate
+        self.party, self.chance = None, random.Random(index)
+        self.round, self.answers_left = 0, None
+        self.history = defaultdict(set)  # by attempt: "asked", "sent" and "dropped"
+
+    def train(self, weights, round, go_on):
+        if self.gate:
+            self.gate.wait()
+        return perturb(weights, self.update), Score(5000.0, 1000)
+
+    def judge(self, weights):
+        return Score(500.0, 100), 5.0
+
+    def run(self):
+        while not self._session():
+            pass
+
+    def _session(self):
+        """Whether the run has ended, as against this participant having dropped out."""
+        task, token = self.remote.invitation.task, self.remote.invitation.token
+        with self.remote.connect() as channel:
+            channel.send(m.Hello(task=task, token=token, identity=str(self.index), floor=1))
+            welcome, _ = channel.receive()
+            if self.party is None:
+                self.party = Party(Task(**welcome.task), welcome.layout, welcome.seed, self, 1)
+                self.update = noise(self.index, welcome.layout.size)
+            channel.assembler.max_payload = self.party.codec.max_payload
+            channel.send(self.party.ready())
+            while not isinstance((received := channel.receive())[0], m.Done):
+                if (answer := self.party.handle(*received)) is None:
+                    continue
+                if self._drops(received[0], answer[0]):
+                    return False
+                channel.send(*answer)
+                del answer
+        return True
+
+    def _drops(self, message, answer):
+        if not isinstance(message, m.InRound):
+            return False
+        history = self.history[message.attempt]
+        if isinstance(message, m.Train):
+            history.add("asked")
+            if message.round > self.round:
+                self.round, leaves = message.round, self.chance.random() < self.drop
+                self.answers_left = self.chance.randrange(ANSWERS_A_ROUND) if leaves else None
+        if self.answers_left == 0:
+            self.answers_left = None
+            history.add("dropped")
+            return True
+        if self.answers_left:
+            self.answers_left -= 1
+        if isinstance(answer, m.Summand) and answer.sum == "update":
+            history.add("sent")
+        return False
+
+
+def idler(invite, index):
+    Idler(invite, index).run()
+
+
+def crowd(invite, indices, drop):
+    """Many participants, a thread each. Their first training lasts until a line comes in."""
+    gate = threading.Event()
+    idlers = [Idler(invite, index, drop, gate) for index in range(*indices)]
+    threads, running = ThreadPoolExecutor(len(idlers)), []
+    for participant in idlers:
+        running.append(threads.submit(participant.run))
+        while participant.party is None and not running[-1].done():  # they arrive one by one
+            time.sleep(0.001)
+    sys.stdin.readline()
+    gate.set()
+    for finished in as_completed(running):
+        finished.result()
+    histories = [(attempt, sorted(h)) for i in idlers for attempt, h in i.history.items()]
+    report("done", histories=histories)
+
+
+if __name__ == "__main__":
+    logging.basicConfig()
+    roles = {"server": server, "trainer": trainer, "idler": idler, "crowd": crowd}
+    roles[sys.argv[1]](**json.loads(sys.argv[2]))

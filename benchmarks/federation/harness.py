@@ -1,0 +1,131 @@
+"""Servers and participants as processes, with Flower's in an environment of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import venv
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from disco_py.files import cache_root
+
+ROOT = Path(__file__).parents[2]
+FLOWER = "1.42.0"
+# Flower copies whole models many times. It is fastest when glibc never gives memory back.
+FLOWER_SETTINGS = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "MALLOC_ARENA_MAX": "1",
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_LOG_LEVEL": "ERROR",
+    "no_grpc_proxy": "127.0.0.1",
+}
+
+
+def peer_python():
+    """Flower and matplotlib from PyPI, over this environment's torch and Transformers."""
+    folder = cache_root() / "benchmarks" / f"flower-{FLOWER}"
+    python = folder / "bin" / "python"
+    link = Path(sysconfig.get_path("purelib", "venv", {"base": folder})) / "torch.pth"
+    if not link.exists():
+        print(f"Installing Flower {FLOWER} in {folder}", file=sys.stderr)
+        venv.create(folder, with_pip=True)
+        install = [python, "-m", "pip", "install", "--quiet", f"flwr=={FLOWER}", "matplotlib"]
+        subprocess.run(install, check=True, stdout=sys.stderr)
+    link.write_text(sysconfig.get_path("purelib"))
+    return python
+
+
+class Node:
+    """A process that runs one function of `flower_node` or `disco_node`."""
+
+    def __init__(self, python, module, role, arguments, environment, log):
+        self.log = log
+        with log.open("w") as errors:
+            self.process = subprocess.Popen(
+                [python, "-m", f"{__package__}.{module}", role, json.dumps(arguments)],
+                cwd=ROOT,
+                env={**os.environ, **environment},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+            )
+
+    def expect(self, name):
+        for line in self.process.stdout:
+            if (event := json.loads(line))["event"] == name:
+                return event
+        raise SystemExit(f"A process ended before its {name} event:\n{self.log.read_text()}")
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Federation(ExitStack):
+    """The processes of one run of one system, and their scratch folder."""
+
+    def __init__(self, system, participants):
+        super().__init__()
+        self.module, self.nodes = f"{system}_node", []
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.python = peer_python() if system == "flower" else sys.executable
+        threads = max(1, len(os.sched_getaffinity(0)) // participants)
+        self.environment = {
+            **(FLOWER_SETTINGS if system == "flower" else {}),
+            "OMP_NUM_THREADS": str(threads),
+            "DISCO_CACHE": str(self.folder / "cache"),
+            "FLWR_HOME": str(self.folder / "flower"),
+        }
+
+    def start(self, role, **arguments):
+        log = self.folder / f"{role}-{len(self.nodes)}.log"
+        node = Node(self.python, self.module, role, arguments, self.environment, log)
+        self.nodes.append(node)
+        self.callback(node.close)
+        if len(self.nodes) > 1:
+            threading.Thread(target=self._supervise, args=(node,), daemon=True).start()
+        return node
+
+    def _supervise(self, participant):
+        """The server would wait for ever for a participant that has crashed."""
+        if participant.process.wait() > 0:
+            with suppress(FileNotFoundError):
+                print(participant.log.read_text(), file=sys.stderr)
+            self.nodes[0].close()
+
+
+class PeakMemory:
+    """The most resident memory of a process with all its descendants, in MiB. Linux only."""
+
+    def __init__(self, node):
+        self.root, self.sampled = psutil.Process(node.process.pid), 0
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    def read(self):
+        """Samples can miss a spike, so the kernel's own mark for the root counts too."""
+        status = Path(f"/proc/{self.root.pid}/status").read_text()
+        mark = 1024 * int(status.partition("VmHWM:")[2].split()[0])
+        return round(max(self.sampled, mark) / 2**20)
+
+    def _sample(self):
+        while self.root.is_running():
+            with suppress(psutil.Error):
+                tree = [self.root, *self.root.children(recursive=True)]
+                self.sampled = max(self.sampled, sum(p.memory_info().rss for p in tree))
+            threading.Event().wait(0.2)
+
+
+def show(results, path=None):
+    text = json.dumps(results, indent=1)
+    print(text)
+    if path:
+        path.write_text(text + "\n")
