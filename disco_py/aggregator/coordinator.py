@@ -24,6 +24,7 @@ from disco_py.aggregator.model import GlobalModel
 from disco_py.aggregator.round import Round
 from disco_py.aggregator.sums import Sums
 from disco_py.errors import DiscoError
+from disco_py.progress import describe_status
 from disco_py.protocol import messages as m
 from disco_py.protocol.frames import Payload
 from disco_py.protocol.scores import Score
@@ -246,6 +247,8 @@ class Coordinator:
 
     def _hurry(self, wait: Wait, training: bool) -> None:
         if training and not self.wrapped_up:
+            state = describe_status(self.task, *self.status())
+            log.info("%s: %s, now asked to send the steps done so far.", self.task.id, state)
             for member in wait.awaited:
                 member.link.send(m.WrapUp(attempt=self.attempt))
             self.timer, self.wrapped_up = _Timer(self.clock(), self.clock()), True

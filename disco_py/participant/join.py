@@ -131,7 +131,7 @@ class Participant:
             try:
                 return attempt()
             except m.ProtocolError as error:
-                raise DiscoError(f"Left the federation to protect this data: {error}.") from None
+                raise DiscoError(f"Left the federation: {error}.") from None
             except UnreachableError as error:
                 if self.lost_at is None:
                     self.lost_at = time.monotonic()
@@ -207,6 +207,9 @@ class Participant:
             channel.send(self.party.ready())
             self._busy("fetching the current model")
 
+            spec = task.federation.model_copy(update={"min_participants": self.party.floor})
+            ours = task.model_copy(update={"federation": spec})
+
             def go_on(steps: int) -> bool:
                 observer.step(task, steps)
                 return not channel.interrupted()
@@ -215,7 +218,10 @@ class Participant:
                 message, payload = channel.receive()
                 match message:
                     case m.Done():
+                        self.party.current()
                         return
+                    case m.Status() if message.present < self.party.floor:
+                        observer.status(ours, message.model_copy(update={"phase": "waiting"}), [])
                     case m.Status():
                         observer.status(task, message, [])
                     case m.Report():
