@@ -7,6 +7,7 @@ import numpy as np
 
 from disco_py.protocol.frames import Payload
 from disco_py.protocol.layout import Vector
+from disco_py.protocol.recycling import empty_vector
 from disco_py.task.schema import FederationSpec
 
 BLOCK = 2**16
@@ -26,7 +27,7 @@ def combine(
         radius = np.sort(distances)[(len(models) - 1) // 2]
         shares *= np.minimum(1, radius / np.maximum(distances, 1e-30))
     cut = min(math.ceil(spec.trim * len(models) - 1e-9), (len(models) - 1) // 2)
-    mean = np.empty_like(base)
+    mean = empty_vector(len(base))
     for part in _blocks(len(base)):
         out = mean[part]
         if spec.aggregation == "trimmed":

@@ -21,6 +21,7 @@ from pydantic import Field
 
 from disco_py.protocol.lanes import BLOCK, Integers, Lane, headroom, keystream, zeros
 from disco_py.protocol.layout import Layout, TensorInfo, Vector
+from disco_py.protocol.recycling import empty_vector
 from disco_py.task.schema import Task
 from disco_py.task.section import Section
 
@@ -106,9 +107,10 @@ class Codec:
 
     def decode(self, plan: Plan, total: list[Integers]) -> Vector:
         """The update that codes stand for, in float32 operations that round alike everywhere."""
+        update = empty_vector(self.layout.size)
         if self.mode == "lossless":
-            return np.multiply(total[1], np.float32(FINE_STEP), dtype=np.float32)
-        update = np.empty(self.layout.size, np.float32)
+            np.multiply(total[1], np.float32(FINE_STEP), out=update, dtype=np.float32)
+            return update
         for part, step, rows, codes, fine in self.pieces(plan, update, total):
             if rows is None:
                 np.multiply(codes, step, out=part, dtype=np.float32)

@@ -8,6 +8,7 @@ import msgpack
 from disco_py.errors import DiscoError
 from disco_py.protocol.lanes import Bytes
 from disco_py.protocol.messages import VERSION, Message, ProtocolError, Summand, Weights
+from disco_py.protocol.recycling import empty_bytes
 from disco_py.task.section import validate
 
 MAX_FRAME = 2**20
@@ -40,7 +41,7 @@ def frames(message: Message, payload: Bytes = b"") -> Iterator[Bytes]:
 
 
 def in_memory(size: int) -> Buffer:
-    return memoryview(bytearray(size))
+    return empty_bytes(size).data
 
 
 class Assembler:

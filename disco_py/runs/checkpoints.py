@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +11,13 @@ from typing import Any
 import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from disco_py.errors import DiscoError
 from disco_py.protocol.layout import Vector
 
 FORMAT_VERSION = 1
 KEPT = 2  # so that damage to the newest loses one round
+PIECE = 2**22  # values written at a time
 
 
 class _DamagedError(DiscoError):
@@ -62,9 +63,8 @@ class Checkpoints:
         )
         metadata = {"facts": facts, "checksum": _checksum(facts, checkpoint.arrays)}
         try:
-            save_file(dict(checkpoint.arrays), self.staged, metadata)
-            sync(self.staged)
-        except (OSError, SafetensorError) as error:
+            _write_through(self.staged, checkpoint.arrays, metadata)
+        except OSError as error:
             self.staged.unlink(missing_ok=True)
             raise unsaved(f"Round {checkpoint.round}", self.folder, error) from None
 
@@ -105,6 +105,31 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _write_through(path: Path, arrays: Mapping[str, Vector], metadata: dict[str, str]) -> None:
+    """Write a safetensors file to the disk, keeping no large array in the page cache.
+
+    safetensors' own writer fills the cache with the whole file, and takes several times as long.
+    """
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, array in arrays.items():
+        start, end = end, end + 4 * array.size
+        header[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for array in arrays.values():
+            values = array.astype("<f4", casting="equiv", copy=False).ravel()
+            for start in range(0, len(values), PIECE):
+                file.write(values[start : start + PIECE].data)
+                if sys.platform == "linux" and len(values) > PIECE:
+                    os.fdatasync(file.fileno())
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _checksum(facts: str, arrays: Mapping[str, Vector]) -> str:
