@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test check browser constraints
+.PHONY: setup demo test test-tensorflow check browser constraints
 
 setup: .venv/installed
 
@@ -28,6 +28,18 @@ check: setup
 
 test: setup browser
 	$(BIN)/pytest
+
+# TensorFlow needs older releases of several packages, so it gets an environment of its own.
+TF := .venv-tensorflow
+$(TF)/installed: pyproject.toml constraints.txt | setup
+	test -x $(TF)/bin/pip || $(PYTHON) -m venv $(TF)
+	grep -E '^(torch|transformers|playwright)==' constraints.txt > $(TF)/constraints.txt
+	$(TF)/bin/pip install --quiet --no-compile --constraint $(TF)/constraints.txt \
+		--editable '.[tensorflow]' hypothesis playwright pytest
+	touch $@
+
+test-tensorflow: $(TF)/installed browser
+	$(TF)/bin/pytest -m tensorflow tests/browser/test_tensorflow_extra.py
 
 # Pins what is installed now. Local suffixes such as +cpu name a build, not a release.
 constraints:

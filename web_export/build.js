@@ -9,27 +9,38 @@ const WASM = "node_modules/@tensorflow/tfjs-backend-wasm/dist";
 const common = { bundle: true, minify: true, target: "es2022", logLevel: "warning" };
 
 async function library(folder) {
-  const { metafile } = await build({
+  const module = {
     ...common,
-    entryPoints: ["src/library/disco.ts"],
     outdir: folder,
     format: "esm",
     metafile: true,
-    // One file for pages, workers and Node: TensorFlow.js asks for these only under Node.
     platform: "neutral",
     mainFields: ["module", "main"],
+    legalComments: "none",
+  };
+  const main = await build({
+    ...module,
+    entryPoints: ["src/library/disco.ts"],
+    // One file for pages, workers and Node: TensorFlow.js asks for these only under Node.
     external: ["crypto", "fs", "node-fetch", "os", "path", "perf_hooks", "util", "worker_threads"],
     banner: { js: 'var require=globalThis.process?.getBuiltinModule,__dirname="";' },
     // TensorFlow.js keeps its state in these globals. A page's own copy must not share ours.
     mangleProps: /^_tf(engine|Globals)$/,
     mangleCache: { _tfengine: "_discoEngine", _tfGlobals: "_discoGlobals" },
-    legalComments: "none",
   });
+  const parts = await build({
+    ...module,
+    entryPoints: ["chat", "webgl", "webgpu"].map((name) => `src/library/${name}.ts`),
+    entryNames: "disco-[name]",
+    alias: { "@tensorflow/tfjs-core": "./src/library/core.cjs" },
+    external: ["crypto"],
+  });
+  const inputs = Object.keys({ ...main.metafile.inputs, ...parts.metafile.inputs });
   copyFileSync("src/library/api.d.ts", `${folder}/disco.d.ts`);
   for (const name of readdirSync(WASM).filter((name) => name.endsWith(".wasm"))) {
     writeFileSync(`${folder}/${name}`, readFileSync(`${WASM}/${name}`));
   }
-  writeFileSync(`${folder}/licenses.txt`, licenses(Object.keys(metafile.inputs)));
+  writeFileSync(`${folder}/licenses.txt`, licenses(inputs));
 }
 
 function licenses(inputs) {

@@ -13,8 +13,18 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--dtype",
         choices=("float16", "float32"),
-        default="float16",
-        help="how weights are stored (default: %(default)s)",
+        help="how a site stores weights (default: float16)",
+    )
+    parser.add_argument(
+        "--format",
+        choices=("tfjs", "saved-model"),
+        default="tfjs",
+        help="a site (the default), or a TensorFlow SavedModel, which needs the tensorflow extra",
+    )
+    parser.add_argument(
+        "--via-converter",
+        action="store_true",
+        help="make the site with the tensorflowjs converter, which needs the tensorflow extra",
     )
     parser.add_argument("--title", default="", help="the heading of the page")
 
@@ -30,9 +40,17 @@ def _export(args: argparse.Namespace) -> None:
     from disco_py.cli.console import say
     from disco_py.export.site import export_model
 
-    folder = export_model(args.model, args.out, dtype=args.dtype, title=args.title)
-    size = sum(file.stat().st_size for file in folder.iterdir())
-    say(f"Wrote {size / 1e6:.1f} MB. Try it with: disco preview {shlex.quote(args.out)}")
+    folder = export_model(
+        args.model,
+        args.out,
+        dtype=args.dtype,
+        title=args.title,
+        format=args.format,
+        via_converter=args.via_converter,
+    )
+    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    hint = f" Try it with: disco preview {shlex.quote(args.out)}" if args.format == "tfjs" else ""
+    say(f"Wrote {size / 1e6:.1f} MB.{hint}")
 
 
 def _preview(args: argparse.Namespace) -> None:

@@ -93,6 +93,10 @@ def reshape(x: Node, shape: Shape) -> Node:
 def transpose(x: Node, a: int = -2, b: int = -1) -> Node:
     order = list(range(len(x.shape)))
     order[a], order[b] = order[b], order[a]
+    return permute(x, order)
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
     shape = tuple(x.shape[axis] for axis in order)
     return Node("Transpose", (x, const(order)), shape, x.dtype, {"T": x.dtype, "Tperm": INT})
 
@@ -120,19 +124,38 @@ def narrow(x: Node, axis: int, start: int, length: int) -> Node:
     return Node("StridedSlice", inputs, shape, x.dtype, attrs)
 
 
+def pad(x: Node, axis: int, before: int, after: int) -> Node:
+    """With zeros."""
+    widths = np.zeros((len(x.shape), 2))
+    widths[axis] = before, after
+    shape = _with(x.shape, axis, before + int(x.shape[axis]) + after)
+    return Node("Pad", (x, const(widths)), shape, x.dtype, {"T": x.dtype, "Tpaddings": INT})
+
+
 def gather(table: Node, indices: Node, axis: int) -> Node:
     shape = (*table.shape[:axis], *indices.shape, *table.shape[axis + 1 :])
     attrs = {"Tparams": table.dtype, "Tindices": INT, "Taxis": INT}
     return Node("GatherV2", (table, indices, const(axis)), shape, table.dtype, attrs)
 
 
+def scatter(rows: Node, indices: Node, height: int) -> Node:
+    """A matrix of zeros, with each of `rows` added at its entry of `indices`, which is a column."""
+    shape = (height, rows.shape[1])
+    attrs = {"T": FLOAT, "Tindices": INT}
+    return Node("ScatterNd", (indices, rows, const(sizes(shape))), shape, FLOAT, attrs)
+
+
 def mean(x: Node, axes: Sequence[int]) -> Node:
+    return reduce("Mean", x, axes)
+
+
+def reduce(op: str, x: Node, axes: Sequence[int]) -> Node:
     """Keeps the axes, with length 1."""
     rank = len(x.shape)
     from_end = [axis % rank - rank for axis in axes]
     shape = tuple(1 if axis - rank in from_end else dim for axis, dim in enumerate(x.shape))
     attrs: dict[str, Attr] = {"T": x.dtype, "Tidx": INT, "keep_dims": True}
-    return Node("Mean", (x, const(from_end)), shape, x.dtype, attrs)
+    return Node(op, (x, const(from_end)), shape, x.dtype, attrs)
 
 
 def matmul(a: Node, b: Node) -> Node:

@@ -4,11 +4,13 @@ An entry takes the shape and type that PyTorch gave the result, then the operati
 with nodes in place of tensors. It need only be right: `optimize` makes the graph fast.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -91,7 +93,9 @@ def _expand(out: Result, x: Node, *args: object) -> Node:
     # wasm copies whole blocks in ConcatV2, and single values in Tile.
     x = g.reshape(x, (1,) * (len(out.shape) - len(x.shape)) + x.shape)
     for axis, (old, new) in enumerate(zip(x.shape, out.shape, strict=True)):
-        if old != new:
+        if old != new and axis == len(out.shape) - 1:
+            x = elementwise("Mul", x, g.const(np.ones(int(new)), x.dtype))
+        elif old != new:
             x = g.concat([x] * int(new), axis, new)
     return x
 
@@ -145,12 +149,17 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn: bool = True,
 ) -> Node:
+    return _native_layer_norm(_, x, shape, weight, bias, eps)[0]
+
+
+def _native_layer_norm(
+    _: Result, x: Node, shape: Sequence[int], weight: Node | None, bias: Node | None, eps: float
+) -> list[Node]:
     axes = range(-len(shape), 0)
-    centred = elementwise("Sub", x, g.mean(x, axes))
-    variance = g.mean(elementwise("Mul", centred, centred), axes)
-    y = elementwise("Mul", centred, elementwise("Rsqrt", elementwise("AddV2", variance, eps)))
-    y = elementwise("Mul", y, weight) if weight else y
-    return elementwise("AddV2", y, bias) if bias else y
+    centred = elementwise("Sub", x, mean := g.mean(x, axes))
+    scale = elementwise("Rsqrt", _add(g.mean(_mul(centred, centred), axes), eps))
+    y = _mul(centred, scale, weight) if weight else _mul(centred, scale)
+    return [_add(y, bias) if bias else y, mean, scale]
 
 
 def tanh_gelu(x: Node) -> Node:
@@ -166,6 +175,72 @@ def _gelu(_: Result, x: Node, approximate: str = "none") -> Node:
         return tanh_gelu(x)
     erf = elementwise("Erf", elementwise("Mul", x, math.sqrt(0.5)))
     return elementwise("Mul", elementwise("Mul", x, 0.5), elementwise("AddV2", erf, 1.0))
+
+
+def _sum(out: Result, x: Node, axes: Sequence[int] = (), keepdim: bool = False) -> Node:
+    return g.reshape(g.reduce("Sum", x, axes or range(len(x.shape))), out.shape)
+
+
+def _norm(out: Result, x: Node, order: int, axes: Sequence[int], keepdim: bool = False) -> Node:
+    if order != 2:
+        raise UnsupportedError("a norm other than the Euclidean")
+    return elementwise("Sqrt", _sum(out, _mul(x, x), axes))
+
+
+def _baddbmm(_: Result, x: Node, a: Node, b: Node, beta: float = 1, alpha: float = 1) -> Node:
+    return _add(_mul(x, beta), _mul(g.matmul(a, b), alpha))
+
+
+def _stack(out: Result, parts: Sequence[Node]) -> Node:
+    return g.reshape(g.concat(parts, 0, math.prod(g.sizes(out.shape[:2]))), out.shape)
+
+
+def _layer_norm_backward(
+    _: Result, dy: Node, x: Node, shape: list[int], mean: Node, scale: Node, weight: Node, *rest: Any
+) -> list[Node]:
+    axes, vector = range(-len(shape), 0), Result(tuple(shape), FLOAT)
+    normal, inner = _mul(elementwise("Sub", x, mean), scale), _mul(dy, weight)
+    along = _add(_mul(normal, g.mean(_mul(inner, normal), axes)), g.mean(inner, axes))
+    rows = range(len(x.shape) - len(shape))
+    dx = _mul(elementwise("Sub", inner, along), scale)
+    return [dx, _sum(vector, _mul(dy, normal), rows), _sum(vector, dy, rows)]
+
+
+def _gate_backward(dy: Node, gate: Node, reach: Node) -> Node:
+    """Of x times `gate`, a sigmoid of some u(x). `reach` is x times the derivative of u."""
+    return _mul(dy, _mul(gate, _add(_mul(elementwise("Sub", 1.0, gate), reach), 1.0)))
+
+
+def _gelu_backward(_: Result, dy: Node, x: Node, approximate: str = "none") -> Node:
+    if approximate != "tanh":
+        raise UnsupportedError("the gradient of the exact GELU")
+    scale = 2 * math.sqrt(2 / math.pi)
+    slope = _add(_mul(x, x, 3 * 0.044715 * scale), scale)
+    return _gate_backward(dy, tanh_gelu(x).inputs[1], _mul(x, slope))
+
+
+def _softmax_backward(_: Result, dy: Node, y: Node, axis: int, dtype: object) -> Node:
+    return _mul(y, elementwise("Sub", dy, g.reduce("Sum", _mul(dy, y), [axis])))
+
+
+def _slice_backward(out: Result, dy: Node, sizes: object, axis: int, start: int, *rest: int) -> Node:
+    after = int(out.shape[axis]) - start - int(dy.shape[axis])
+    return g.pad(dy, axis, start, after)
+
+
+def _embedding_backward(_: Result, dy: Node, ids: Node, height: int, unused: int, flag: bool) -> Node:
+    if unused >= 0:
+        raise UnsupportedError("an embedding with a padding row")
+    count = _product(ids.shape)
+    return g.scatter(g.reshape(dy, (count, dy.shape[-1])), g.reshape(ids, (count, 1)), height)
+
+
+def _mul(*factors: Node | float) -> Any:
+    return functools.reduce(functools.partial(elementwise, "Mul"), factors)
+
+
+def _add(a: Node, b: Node | float) -> Node:
+    return elementwise("AddV2", a, b)
 
 
 def _product(shape: g.Shape) -> g.Dim:
@@ -207,4 +282,29 @@ TABLE: dict[str, Callable[..., Node | list[Node]]] = {
     "matmul": lambda _, a, b: g.matmul(a, b),
     "addmm": lambda _, bias, a, b: elementwise("AddV2", g.matmul(a, b), bias),
     "linear": _linear,
+    # What training adds: gradients, the loss and the optimizers.
+    **dict.fromkeys(["mm", "bmm"], lambda _, a, b: g.matmul(a, b)),
+    "baddbmm": _baddbmm,
+    "t": lambda _, x: g.transpose(x),
+    "exp": _elementwise("Exp"),
+    "log": _elementwise("Log"),
+    "sqrt": _elementwise("Sqrt"),
+    "reciprocal": lambda _, x: elementwise("RealDiv", 1.0, x),
+    "rsub": lambda _, x, minuend: elementwise("Sub", minuend, x),
+    "clamp_min": _elementwise("Maximum"),
+    "sum": _sum,
+    "linalg_vector_norm": _norm,
+    "stack": _stack,
+    "select": lambda out, x, axis, at: g.reshape(g.narrow(x, axis, at, 1), out.shape),
+    "index_select": lambda _, x, axis, places: g.gather(x, places, axis),
+    "arange": lambda out, *bounds, **options: g.const(np.arange(*bounds), out.dtype),
+    "eye": lambda _, size, **options: g.const(np.eye(size), FLOAT),
+    "_softmax": _softmax,
+    "_softmax_backward_data": _softmax_backward,
+    "native_layer_norm": _native_layer_norm,
+    "native_layer_norm_backward": _layer_norm_backward,
+    "gelu_backward": _gelu_backward,
+    "silu_backward": lambda _, dy, x: _gate_backward(dy, elementwise("Sigmoid", x), x),
+    "slice_backward": _slice_backward,
+    "embedding_dense_backward": _embedding_backward,
 }

@@ -28,6 +28,11 @@ def optimize(graph: Graph) -> Graph:
     return _rewrite(graph, [_fold_transpose, _transposed_operand, _times_one])
 
 
+def simplify(graph: Graph) -> Graph:
+    """What suits a training graph, whose matrices are needed both ways round."""
+    return _rewrite(graph, [_square, _times_one, _merge_reshapes, _merge_transposes])
+
+
 def _rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """Apply `rules` from the inputs on until none fits, and merge nodes that do the same."""
     results: dict[Node, Node] = {}
@@ -92,7 +97,8 @@ def _square(node: Node) -> Node | None:
 
 
 def _times_one(node: Node) -> Node | None:
-    return node.inputs[0] if node.op == "Mul" and _is_scalar(node.inputs[1], 1) else None
+    is_idle = node.op in ("Mul", "Pow") and _is_scalar(node.inputs[1], 1)
+    return node.inputs[0] if is_idle else None
 
 
 def _is_scalar(node: Node, value: float) -> bool:
@@ -103,6 +109,14 @@ def _merge_reshapes(node: Node) -> Node | None:
     if node.op == "Reshape" and node.inputs[0].op == "Reshape":
         return g.reshape(node.inputs[0].inputs[0], node.shape)
     return None
+
+
+def _merge_transposes(node: Node) -> Node | None:
+    if node.op != "Transpose" or node.inputs[0].op != "Transpose":
+        return None
+    x, first = node.inputs[0].inputs
+    order = [g.integers(first)[axis] for axis in g.integers(node.inputs[1])]
+    return x if order == sorted(order) else g.permute(x, order)
 
 
 def _delay_reshape(node: Node) -> Node | None:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from disco_py.errors import DiscoError
 from disco_py.export.graph import FLOAT, INT, Attr, Graph, Node, sizes
-from disco_py.export.layout import METADATA_KEY, MODEL_FILE, shard_name
+from disco_py.export.layout import MODEL_FILE, shard_name
 
 Json = dict[str, Any]
 
@@ -20,7 +21,7 @@ FLOAT16_MAX = 65504
 _TYPES = {FLOAT: "DT_FLOAT", INT: "DT_INT32"}
 
 
-def write_graph_model(graph: Graph, folder: Path, *, float16: bool, metadata: Json) -> None:
+def write_graph_model(graph: Graph, folder: Path, *, float16: bool) -> None:
     """`float16` is how matrices are stored. The graph always computes in float32."""
     names = node_names(graph)
     specs: list[Json] = []
@@ -43,7 +44,6 @@ def write_graph_model(graph: Graph, folder: Path, *, float16: bool, metadata: Js
         "format": "graph-model",
         "generatedBy": "disco-py",
         "convertedBy": None,
-        "userDefinedMetadata": {METADATA_KEY: metadata},
         "signature": {
             "inputs": {key: _tensor_info(x, names) for key, x in graph.inputs.items()},
             "outputs": {key: _tensor_info(x, names) for key, x in graph.outputs.items()},
@@ -51,6 +51,10 @@ def write_graph_model(graph: Graph, folder: Path, *, float16: bool, metadata: Js
         "modelTopology": graph_def(names),
         "weightsManifest": [{"paths": paths, "weights": specs}],
     }
+    write_description(model, folder)
+
+
+def write_description(model: Json, folder: Path) -> None:
     (folder / MODEL_FILE).write_text(json.dumps(model, separators=(",", ":")))
 
 
@@ -95,10 +99,15 @@ def _tensor_info(node: Node, names: Mapping[Node, str]) -> Json:
 
 
 def _stored(value: NDArray[Any], float16: bool) -> NDArray[Any]:
-    """Vectors and scalars stay exact, which costs little; so does what float16 would overflow."""
+    """Vectors and scalars stay exact, which costs little."""
     tensor = torch.from_numpy(value)  # converts and transposes several times faster than NumPy
     is_matrix = value.dtype == FLOAT and value.ndim > 1 and value.size > 0
-    if float16 and is_matrix and max(value.max(), -value.min()) <= FLOAT16_MAX:
+    if float16 and is_matrix:
+        if (largest := max(value.max(), -value.min())) > FLOAT16_MAX:
+            raise DiscoError(
+                f"The model has a weight of size {largest:.3g}, and float16 holds at most "
+                f"{FLOAT16_MAX}. Unless its training diverged, export it with --dtype float32."
+            )
         tensor = tensor.half()
     return tensor.contiguous().numpy()
 

@@ -10,6 +10,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from disco_py.export.graph import Graph, Node, UnsupportedError, const, placeholder
 from disco_py.export.lower import describe, lower
+from disco_py.export.stored import Array
 
 # Any two lengths above 1 would do: torch.export takes 0 and 1 for constants.
 NEW, PAST = 3, 5
@@ -83,6 +84,13 @@ def trace_program(model: PreTrainedModel) -> torch.export.ExportedProgram:
     except Exception as error:  # whatever the model's own code or the tracer raises
         reason = str(error).strip().partition("\n")[0][:200]
         raise UnsupportedError(f"code that PyTorch cannot trace ({reason})") from error
+
+
+@torch.no_grad()
+def reference_logits(model: PreTrainedModel, ids: list[int]) -> Array:
+    """What PyTorch gives after `ids`, with the model's own positions and mask, and no cache."""
+    logits: Tensor = _eager_twin(model)(torch.tensor([ids]), use_cache=False).logits
+    return logits[0, -1].numpy()
 
 
 def _eager_twin(model: PreTrainedModel) -> PreTrainedModel:

@@ -10,21 +10,33 @@ from pathlib import Path
 import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
+from transformers import AutoModelForCausalLM
 
 from disco_py.export.site import export_model
-from disco_py.model.store import build_model
+from disco_py.model.build import Model, build_model
 from disco_py.task.schema import ModelSpec
+
+from .checks import ARCHITECTURES
 
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="session")
-def browser(playwright_loop):
+def launch(playwright_loop):
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
     assert chromium, "Install Chromium, or set CHROMIUM to its path."
     playwright, loop = playwright_loop
-    with running(loop):
-        return playwright.chromium.launch(executable_path=chromium)
+
+    def start(*flags):
+        with running(loop):
+            return playwright.chromium.launch(executable_path=chromium, args=flags)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def browser(launch):
+    return launch()
 
 
 @pytest.fixture(scope="session")
@@ -126,18 +138,30 @@ def site(lively_model, tmp_path_factory):
     return export_model(lively_model, folder, dtype="float32", title="<img src=x> & Co")
 
 
+@pytest.fixture(scope="session")
+def llama(tokenizer, scramble):
+    torch.manual_seed(0)
+    module = AutoModelForCausalLM.from_config(ARCHITECTURES["llama, shared keys"])
+    return scramble(Model(module.eval(), tokenizer))
+
+
+@pytest.fixture(scope="session")
+def llama_site(llama, tmp_path_factory):
+    return export_model(llama, tmp_path_factory.mktemp("llama") / "site", dtype="float32")
+
+
 @pytest.fixture
 def open_model(page, host):
     """Loads an export into the page, as the globals `disco` and `model`."""
 
-    def open_(folder):
+    def open_(folder, **options):
         page.goto(host(folder.parent))
         page.evaluate(
-            """async (url) => {
+            """async ([url, options]) => {
                 globalThis.disco = await import(url + "disco.js");
-                globalThis.model = await disco.load(url);
+                globalThis.model = await disco.load(url, options);
             }""",
-            host(folder),
+            [host(folder), options],
         )
         return page
 

@@ -1,6 +1,5 @@
 """disco.js and the exported graph, against PyTorch."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -11,53 +10,17 @@ import numpy as np
 import pytest
 import torch
 from playwright.sync_api import Error
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+from transformers import AutoModelForCausalLM
 
 from disco_py.export.site import export_model
 from disco_py.model.generate import generate
 from disco_py.model.store import Model, load_model
 
-SIZES = {"vocab_size": 2100, "bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 160}
-SIZES |= {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
-ARCHITECTURES = {
-    "gelu": GPT2Config(**SIZES, activation_function="gelu", scale_attn_by_inverse_layer_idx=True),
-    "gelu_new, untied": GPT2Config(**SIZES, tie_word_embeddings=False),
-    "one head, relu": GPT2Config(**SIZES | {"num_attention_heads": 1}, activation_function="relu"),
-    "llama, shared keys": LlamaConfig(
-        **SIZES, intermediate_size=48, num_key_value_heads=2, tie_word_embeddings=True
-    ),
-    "llama, biases": LlamaConfig(**SIZES, intermediate_size=48, attention_bias=True),
-}
+from .checks import ARCHITECTURES, always_saying, greedy, logit_error, torch_logits
+
 DOC_EXAMPLES = re.findall(
     r"```js\n(.*?)```", (Path(__file__).parents[2] / "docs/export.md").read_text(), re.DOTALL
 )
-
-
-@torch.no_grad()
-def torch_logits(model, ids):
-    return model.module(torch.tensor([ids])).logits[0, -1, : model.tokenizer.vocab_size].numpy()
-
-
-def logit_error(page, model, ids):
-    logits = page.evaluate("async (ids) => JSON.stringify([...await model.logits(ids)])", ids)
-    return np.abs(np.array(json.loads(logits)) - torch_logits(model, ids)).max()
-
-
-def greedy(page, prompt, count):
-    script = "([prompt, n]) => model.generate(prompt, {maxNewTokens: n, temperature: 0})"
-    return page.evaluate(script, [prompt, count])
-
-
-def always_saying(tokenizer, ids):
-    """A model whose token after position i is ids[i], whatever it reads."""
-    sizes = SIZES | {"vocab_size": tokenizer.vocab_size}
-    module = AutoModelForCausalLM.from_config(GPT2Config(**sizes, tie_word_embeddings=False)).eval()
-    with torch.no_grad():
-        module.lm_head.weight.zero_()
-        for position, token in enumerate(ids):
-            module.transformer.wpe.weight[position, position] = 100
-            module.lm_head.weight[token, position] = 10
-    return Model(module, tokenizer)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -177,6 +140,8 @@ def test_bad_arguments_are_named(site, open_model):
         "model.generate('a', {maxNewTokens: '5'})": 'maxNewTokens must be a whole.* not "5"',
         "model.generate()": "The prompt must be text",
         "model.logits([2048])": "2048 is not a token id",
+        "model.generate([{role: 'user', content: 'a'}])": "no chat template",
+        "disco.load('site', {backend: 'cuda'})": "backend must be auto, webgpu",
         "disco.load('nowhere')": r"nowhere/model.json \(HTTP 404\)",
         "model.dispose(), model.generate('a')": "disposed of",
     }.items():
@@ -184,11 +149,27 @@ def test_bad_arguments_are_named(site, open_model):
             page.evaluate(call)
 
 
-def test_a_diverged_model_says_so(tokenizer, open_model, tmp_path):
-    model = always_saying(tokenizer, [1])
-    model.module.transformer.h[0].mlp.c_fc.weight.data[0, 0] = torch.nan
-    with pytest.raises(Error, match="diverge"):
-        greedy(open_model(export_model(model, tmp_path / "site")), "a", 1)
+def test_a_session_writes_the_same_and_frees_what_it_kept(site, open_model):
+    texts, expected, held = open_model(site).evaluate(
+        """async () => {
+            const options = {maxNewTokens: 6, temperature: 0}, before = disco.memory().tensors;
+            const session = model.session(), texts = [], expected = [], held = [];
+            const longer = "If a class" + await model.generate("If a class", options) + " is";
+            for (const prompt of ["If a class", longer, longer, "If a name", "If", "No", ""]) {
+                texts.push(await session.generate(prompt, options));
+                expected.push(await model.generate(prompt, options));
+            }
+            for (const writer of [session, model]) {
+                const both = ["No", "If"].map((prompt) => writer.generate(prompt, options));
+                (writer === model ? expected : texts).push(await Promise.all(both));
+            }
+            held.push(disco.memory().tensors - before);
+            session.dispose();
+            return [texts, expected, [...held, disco.memory().tensors - before]];
+        }"""
+    )
+    assert texts == expected
+    assert held == [6, 0]
 
 
 def test_the_documented_example_runs_in_node(lively_model, site):

@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 import signal
@@ -9,9 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 from disco_py.export.site import export_model
+from disco_py.model.build import build_model
 from disco_py.model.generate import generate
-from disco_py.model.store import build_model
 from disco_py.task.schema import ModelSpec
+
+from .checks import claim
 
 
 def set_sampling(page, settings):
@@ -92,17 +93,11 @@ def test_opened_as_a_file_the_page_says_how_to_serve_it(page, site, accessibilit
     assert accessibility_faults(page) == []
 
 
-def claim(file, **metadata):
-    model = json.loads(file.read_text())
-    model["userDefinedMetadata"]["disco"] |= metadata
-    file.write_text(json.dumps(model))
-
-
 @pytest.mark.parametrize(
     ("pattern", "damage", "message"),
     [
         ("*.bin", lambda file: file.unlink(), "HTTP 404"),
-        ("*.bin", lambda file: file.write_bytes(b"1234"), "have 4 bytes and should have"),
+        ("*.bin", lambda file: file.write_bytes(b"1234"), "is damaged"),
         ("tokenizer.json", lambda file: file.write_text("<html>"), "tokenizer.json is not JSON"),
         ("model.json", lambda file: claim(file, version=2), "format version 2"),
         ("model.json", lambda file: claim(file, parameters=10**9), "1000 million parameters"),
@@ -131,6 +126,6 @@ def test_under_preview_a_large_model_runs_on_threads(page, tokenizer, scramble, 
             prompt = "One two three four five"
             assert write(page, prompt) == generate(model, prompt, max_new_tokens=8, temperature=0)
             threads = min(4, page.evaluate("navigator.hardwareConcurrency"))
-            expect(page.locator("#about")).to_contain_text(f"{threads} thread")
+            expect(page.locator("#about")).to_contain_text(f"WebAssembly, {threads} threads")
         finally:
             server.send_signal(signal.SIGINT)

@@ -1,7 +1,7 @@
 import pytest
 
 from disco_py.export.site import export_model
-from disco_py.model.store import build_model
+from disco_py.model.build import build_model
 from disco_py.task.schema import ModelSpec
 
 

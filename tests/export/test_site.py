@@ -3,13 +3,15 @@ import json
 import math
 import re
 import shutil
+import sys
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, MambaConfig, MistralConfig
 
 from disco_py.errors import DiscoError
-from disco_py.export.site import export_model
+from disco_py.export.lower import TABLE
+from disco_py.export.site import check_exportable, export_model
 from disco_py.model.store import Model
 from disco_py.web import PUBLIC_FILES, assets
 
@@ -57,12 +59,51 @@ def test_gelu_new_becomes_the_same_graph_as_pytorchs_own(tokenizer, tmp_path):
     assert operations("gelu_new") == operations("gelu_pytorch_tanh")
 
 
-def test_a_matrix_too_large_for_float16_stays_float32(nano, tmp_path):
+@pytest.mark.parametrize(
+    ("weight", "message"),
+    [(-1e5, "float16 holds at most 65504.*--dtype float32"), (torch.nan, "not numbers.*diverge")],
+)
+def test_weights_that_cannot_be_stored_are_refused(weight, message, nano, exported, tmp_path):
     model = copy.deepcopy(nano)
-    model.module.transformer.wpe.weight.data[0, 0] = -1e5
-    specs = description(export_model(model, tmp_path / "site"))["weightsManifest"][0]["weights"]
-    exact = [s["shape"] for s in specs if len(s["shape"]) == 2 and "quantization" not in s]
-    assert exact == [[2, 48]]
+    model.module.transformer.wpe.weight.data[0, 0] = weight
+    earlier = shutil.copytree(exported, tmp_path / "site")
+    with pytest.raises(DiscoError, match=message):
+        export_model(model, earlier)
+    assert contents(earlier) == contents(exported)
+
+
+def test_a_model_that_float16_rounding_would_change_is_refused(tokenizer, tmp_path):
+    model = Model(AutoModelForCausalLM.from_config(GPT2Config(**SIZES)), tokenizer)
+    model.module.transformer.wpe.weight.data += 100  # float16 has steps of 0.06 there
+    with pytest.raises(DiscoError, match=r"differ from PyTorch's.*--dtype float32"):
+        export_model(model, tmp_path / "site")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_graph_that_computes_something_else_is_not_exportable(tokenizer, monkeypatch):
+    config = GPT2Config(**SIZES, activation_function="relu", initializer_range=0.2)
+    model = Model(AutoModelForCausalLM.from_config(config), tokenizer)
+    check_exportable(model)
+    monkeypatch.setitem(TABLE, "relu", TABLE["tanh"])
+    with pytest.raises(DiscoError, match="differ from PyTorch's"):
+        check_exportable(model)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "saved-model"}, r"--format saved-model needs .*\[tensorflow]"),
+        ({"via_converter": True}, r"--via-converter needs .*\[tensorflow]"),
+        ({"format": "saved-model", "via_converter": True}, "--via-converter is for a site"),
+        ({"format": "saved-model", "dtype": "float16"}, "--dtype float16 is for a site"),
+        ({"format": "savedmodel"}, 'Did you mean "saved-model"'),
+    ],
+)
+def test_options_are_checked_before_the_model_is_read(options, message, tmp_path, monkeypatch):
+    for package in ("tensorflow", "tensorflowjs"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(DiscoError, match=message):
+        export_model(tmp_path / "no model", tmp_path / "site", **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,6 +1,21 @@
 /** Runs a model that `disco export` wrote, in a page, a worker or Node. */
 
+export type BackendName = "webgpu" | "webgl" | "wasm";
+
+export interface Message {
+  /** "system", "user" or "assistant". */
+  role: string;
+  content: string;
+}
+
+/** A text to continue or, if the model has a chat template, a chat to answer. */
+export type Prompt = string | readonly Message[];
+
 export interface LoadOptions {
+  /** Default "auto", the fastest that gives the right logits. A named one has no fallback. */
+  backend?: BackendName | "auto";
+  /** Whether the weights are kept in the browser's Cache Storage. Default true. */
+  cache?: boolean;
   /** Sent with each request for a model file, as in `{ Authorization: "Bearer ..." }`. */
   headers?: Record<string, string>;
   /** Called as the weights arrive, with counts of bytes. */
@@ -24,6 +39,8 @@ export interface GenerateOptions {
   seed?: number;
   /** Stops generation, which then throws the signal's reason. */
   signal?: AbortSignal;
+  /** Called first, with what was left out so that the prompt fits in the context. */
+  onPrompt?: (fit: { droppedMessages: number; wasCut: boolean }) => void;
   /** Called with each new token's id, before its text is yielded. */
   onToken?: (id: number) => void;
 }
@@ -33,8 +50,12 @@ export interface ModelInfo {
   parameters: number;
   /** Most tokens the model sees at once. */
   contextLength: number;
-  backend: string;
+  /** Whether the model has a chat template. */
+  isChat: boolean;
+  backend: BackendName;
   threads: number;
+  /** Why each backend that was tried and failed did so. */
+  problems: string[];
 }
 
 export interface Tokenizer {
@@ -43,16 +64,28 @@ export interface Tokenizer {
   decode(ids: readonly number[]): string;
 }
 
-export interface Model {
+export interface Writer {
+  /** The text that follows `prompt`, or the answer to a chat. */
+  generate(prompt: Prompt, options?: GenerateOptions): Promise<string>;
+  /** The same text in pieces, none of which ends inside a character. */
+  stream(prompt: Prompt, options?: GenerateOptions): AsyncGenerator<string, void>;
+}
+
+/** Writes what the model would, but does not read again what a prompt shares with the last text. */
+export interface Session extends Writer {
+  /** Frees what it remembers. */
+  dispose(): void;
+}
+
+export interface Model extends Writer {
   readonly info: ModelInfo;
   readonly tokenizer: Tokenizer;
-  /** The text that follows `prompt`. */
-  generate(prompt: string, options?: GenerateOptions): Promise<string>;
-  /** The same text in pieces, none of which ends inside a character. */
-  stream(prompt: string, options?: GenerateOptions): AsyncGenerator<string, void>;
+  session(): Session;
+  /** The text that the chat template makes of `messages`, up to where the answer starts. */
+  render(messages: readonly Message[]): string;
   /** The score of each token of the vocabulary as the next after a text or after token ids. */
   logits(prompt: string | readonly number[]): Promise<Float32Array>;
-  /** Frees the weights. */
+  /** Frees the weights and every session. */
   dispose(): void;
 }
 

@@ -1,59 +1,95 @@
-/** Starting TensorFlow.js's wasm backend. */
+/** TensorFlow.js's backends: which are worth trying, and starting one. */
 
-import { getThreadsCount, setThreadsCount, setWasmPaths } from "@tensorflow/tfjs-backend-wasm";
 import * as tf from "@tensorflow/tfjs-core";
-import { speedUpAttention } from "./attention";
+import type { BackendName, LoadOptions } from "./api";
+import { startWasm } from "./wasm";
 
 export interface Backend {
-  backend: string;
+  name: BackendName;
   threads: number;
+  /** A GPU backend keeps freed memory for tensors of the same size, which a cache never has again. */
+  releaseSpareMemory?(): void;
 }
 
-/** In a smaller model, waking the threads for each operation costs more than they save. */
-const PARAMETERS_WORTH_THREADS = 30e6;
+/** What disco-webgpu.js and disco-webgl.js export. */
+export interface GpuModule {
+  releaseSpareMemory(): void;
+}
+
+/** In a smaller model, handing each operation to a GPU or to threads costs more than it saves. */
+const PARAMETERS_WORTH_HELP = 30e6;
 /** Decoding is bound by memory, which more threads than this only contend for. */
 const MOST_THREADS = 4;
-
 /** WebAssembly addresses 4 GB, and holds each float32 weight twice: as loaded, and packed. */
-const MOST_PARAMETERS = 450e6;
+const MOST_WASM_PARAMETERS = 450e6;
+const SOFTWARE = /swiftshader|llvmpipe|lavapipe|softpipe|software|basic render/i;
 
-let started: Promise<Backend> | undefined;
-
-export function startBackend(parameters: number, threads?: number): Promise<Backend> {
-  if (parameters > MOST_PARAMETERS) {
+/** The backends that could be the fastest here, the likeliest first. */
+export async function candidates(parameters: number, options: LoadOptions): Promise<BackendName[]> {
+  const { backend = "auto" } = options;
+  if (!["auto", "webgpu", "webgl", "wasm"].includes(backend)) {
+    throw new RangeError(`backend must be auto, webgpu, webgl or wasm, not ${backend}.`);
+  }
+  if (backend === "webgpu" || backend === "webgl") return [backend];
+  const names: BackendName[] = [];
+  if (backend === "auto" && parameters >= PARAMETERS_WORTH_HELP) {
+    if (await hasWebGpuHardware()) names.push("webgpu");
+    if (hasWebGlHardware()) names.push("webgl");
+  }
+  if (parameters <= MOST_WASM_PARAMETERS) names.push("wasm");
+  if (!names.length) {
     throw new Error(
       `This model has ${Math.round(parameters / 1e6)} million parameters, and WebAssembly's ` +
-        `memory holds ${MOST_PARAMETERS / 1e6} million. Use \`disco generate\`, or a smaller model.`,
+        `memory holds ${MOST_WASM_PARAMETERS / 1e6} million. Use a browser with a GPU, ` +
+        "`disco generate`, or a smaller model.",
     );
   }
-  const cores = globalThis.navigator?.hardwareConcurrency ?? 1;
-  const wanted = threads ?? (parameters < PARAMETERS_WORTH_THREADS ? 1 : MOST_THREADS);
-  started ??= startWasm(globalThis.crossOriginIsolated ? Math.max(1, Math.min(wanted, cores)) : 1);
-  return started;
+  return names;
 }
 
-async function startWasm(threads: number): Promise<Backend> {
-  const folder = new URL(".", import.meta.url).href;
-  setWasmPaths(folder);
-  if (threads === 1) tf.env().set("WASM_HAS_MULTITHREAD_SUPPORT", false);
-  if (!(await (threads === 1 ? tf.setBackend("wasm") : startThreaded(threads)))) {
-    throw new Error(
-      `WebAssembly did not start. Check that the export's .wasm files are in ${folder}, ` +
-        "and that this browser allows WebAssembly.",
-    );
+export async function start(
+  name: BackendName,
+  parameters: number,
+  { threads = parameters < PARAMETERS_WORTH_HELP ? 1 : MOST_THREADS }: LoadOptions,
+): Promise<Backend> {
+  if (name === "wasm") return { name, threads: await startWasm(threads) };
+  Object.assign(globalThis, { _discoCore: tf }); // see core.cjs
+  const { releaseSpareMemory } = await importPart<GpuModule>(name);
+  if (!tf.findBackendFactory(name) || !(await tf.setBackend(name))) {
+    throw new Error("It is not available here.");
   }
-  speedUpAttention();
-  return { backend: "wasm", threads: getThreadsCount() };
+  return { name, threads: 1, releaseSpareMemory };
 }
 
-/** The backend uses at most half of the cores it sees as it starts, so on two it would use one. */
-async function startThreaded(threads: number): Promise<boolean> {
-  setThreadsCount(threads);
-  const cores = { value: 2 * threads, configurable: true };
-  Object.defineProperty(navigator, "hardwareConcurrency", cores);
+/** TensorFlow.js has one current backend, and two loaded models may be on different ones. */
+export function activate({ name }: Backend): void {
+  if (tf.getBackend() !== name) void tf.setBackend(name); // immediate, once it has started
+}
+
+/** Code that few loads need lies in files of its own, beside disco.js. */
+export async function importPart<Part>(name: string): Promise<Part> {
+  const url = new URL(`disco-${name}.js`, import.meta.url).href;
   try {
-    return await tf.setBackend("wasm");
-  } finally {
-    Reflect.deleteProperty(navigator, "hardwareConcurrency");
+    return await import(url);
+  } catch (cause) {
+    throw new Error(`Could not load ${url}. Check that the whole export is there.`, { cause });
   }
+}
+
+async function hasWebGpuHardware(): Promise<boolean> {
+  const request = globalThis.navigator?.gpu?.requestAdapter({
+    powerPreference: "high-performance",
+  });
+  const info = (await request?.catch(() => null))?.info;
+  return !!info && !info.isFallbackAdapter && !SOFTWARE.test(info.architecture + info.description);
+}
+
+function hasWebGlHardware(): boolean {
+  if (!globalThis.OffscreenCanvas) return false;
+  const gl = new OffscreenCanvas(1, 1).getContext("webgl2", { failIfMajorPerformanceCaveat: true });
+  if (!gl) return false;
+  const unmasked = gl.getExtension("WEBGL_debug_renderer_info")?.UNMASKED_RENDERER_WEBGL;
+  const renderer = gl.getParameter(unmasked ?? gl.RENDERER);
+  gl.getExtension("WEBGL_lose_context")?.loseContext();
+  return !SOFTWARE.test(renderer);
 }

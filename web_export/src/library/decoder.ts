@@ -2,6 +2,7 @@
 
 import type { GraphModel } from "@tensorflow/tfjs-converter";
 import * as tf from "@tensorflow/tfjs-core";
+import { activate, type Backend } from "./backend";
 import { type Run, record } from "./replay";
 
 /** Added to the score of a later position. Not -Infinity, which GPU backends may turn into NaN. */
@@ -9,13 +10,13 @@ const HIDDEN = -1e30;
 
 /** What the model remembers of the tokens it has read. Its owner must `clear` it. */
 export class Cache {
-  length = 0;
+  ids: number[] = [];
   tensors: tf.Tensor[] = [];
 
   clear(): void {
     tf.dispose(this.tensors);
     this.tensors = [];
-    this.length = 0;
+    this.ids = [];
   }
 }
 
@@ -25,7 +26,12 @@ export class Decoder {
   private replay: Run | undefined;
   private disposed = false;
 
-  constructor(private readonly graph: GraphModel<tf.io.IOHandlerSync>) {
+  constructor(
+    private readonly graph: GraphModel<tf.io.IOHandlerSync>,
+    readonly backend: Backend,
+    /** Steps differ only in their lengths, so they can if no kernel's attributes depend on those. */
+    private readonly canReplay: boolean,
+  ) {
     const past = graph.inputs.filter(({ name }) => name.startsWith("past_"));
     const names = ["input_ids", "position_ids", "attention_mask", ...past.map(({ name }) => name)];
     const outputs = ["logits", ...past.map(({ name }) => name.replace("past_", "present_"))];
@@ -39,27 +45,44 @@ export class Decoder {
   /** Adds `ids` to `cache`, and returns the logits of the token after them. */
   async read(ids: readonly number[], cache: Cache): Promise<Float32Array> {
     if (this.disposed) throw new Error("This model was disposed of. Load it again.");
+    activate(this.backend);
     const [logits, ...present] = tf.tidy(() => {
-      const past = cache.length ? cache.tensors : this.emptyShapes.map((shape) => tf.zeros(shape));
-      return this.step([...tokenInputs(ids, cache.length), ...past]);
+      const past = cache.ids.length
+        ? cache.tensors
+        : this.emptyShapes.map((shape) => tf.zeros(shape));
+      return this.step([...tokenInputs(ids, cache.ids.length), ...past]);
     });
     tf.dispose(cache.tensors);
     cache.tensors = present;
-    cache.length += ids.length;
+    cache.ids.push(...ids);
     try {
       return await logits.data<"float32">();
     } finally {
       logits.dispose();
+      this.backend.releaseSpareMemory?.();
     }
+  }
+
+  /** Keeps what `cache` knows of the start of `ids`. The last one is always left to read. */
+  rewind(cache: Cache, ids: readonly number[]): void {
+    const shared = ids.findIndex(
+      (id, index) => id !== cache.ids[index] || index === ids.length - 1,
+    );
+    if (shared === cache.ids.length) return;
+    activate(this.backend);
+    const kept = shared ? cache.tensors.map((x) => tf.slice(x, 0, [-1, -1, shared, -1])) : [];
+    cache.clear();
+    Object.assign(cache, { ids: ids.slice(0, shared), tensors: kept });
   }
 
   dispose(): void {
     if (!this.disposed) this.graph.dispose();
+    this.backend.releaseSpareMemory?.();
     this.disposed = true;
   }
 
-  /** Steps differ only in their lengths, and in our graphs no kernel's attributes depend on those. */
   private step(inputs: tf.Tensor[]): tf.Tensor[] {
+    if (!this.canReplay) return this.run(inputs);
     if (this.replay) return this.replay(inputs);
     const { outputs, replay } = record(this.run, inputs);
     this.replay = replay;

@@ -3,6 +3,7 @@
 import type { io } from "@tensorflow/tfjs-core";
 import { util } from "@tensorflow/tfjs-core";
 import type { LoadOptions } from "./api";
+import { Shelf } from "./shelf";
 
 const FORMAT_VERSION = 1;
 const PARALLEL_DOWNLOADS = 4;
@@ -15,6 +16,8 @@ export interface Metadata {
   vocabularySize: number;
   bosId: number | null;
   eosId: number;
+  /** After `ids`, each of `tokens` has its entry of `logits`. */
+  probe: { ids: number[]; tokens: number[]; logits: number[] };
 }
 
 interface NodeModules {
@@ -65,7 +68,9 @@ export class ExportFiles {
   async weights(manifest: io.WeightsManifestConfig): Promise<ArrayBuffer[]> {
     const specs = manifest.flatMap((group) => group.weights);
     const total = specs.reduce((sum, spec) => sum + storedBytes(spec), 0);
-    const queue = manifest.flatMap((group) => group.paths).entries();
+    const urls = manifest.flatMap((group) => group.paths).map((name) => this.url(name));
+    const shelf = this.options.cache === false ? undefined : await Shelf.open(this.base, urls);
+    const queue = urls.entries();
     const shards: ArrayBuffer[] = [];
     let loaded = 0;
     const count = (bytes: number) => {
@@ -74,8 +79,12 @@ export class ExportFiles {
     };
     count(0);
     const download = async () => {
-      for (const [index, name] of queue) {
-        shards[index] = await this.read(name, "default", count);
+      for (const [index, url] of queue) {
+        this.options.signal?.throwIfAborted();
+        const kept = await shelf?.get(url);
+        shards[index] = kept ?? (await this.shard(url, count));
+        if (kept) count(kept.byteLength);
+        else await shelf?.put(url, shards[index]);
       }
     };
     await Promise.all(Array.from({ length: PARALLEL_DOWNLOADS }, download));
@@ -88,18 +97,32 @@ export class ExportFiles {
     return shards;
   }
 
+  private async shard(url: URL, count: (bytes: number) => void): Promise<ArrayBuffer> {
+    const content = await this.read(url, "default", count);
+    if (await matchesName(url, content)) return content;
+    const fresh = await this.read(url, "reload"); // the HTTP cache may hold an unfinished upload
+    if (!(await matchesName(url, fresh))) {
+      throw new Error(`${url} is damaged. Copy the whole export there again.`);
+    }
+    count(fresh.byteLength - content.byteLength);
+    return fresh;
+  }
+
+  private url(name: string): URL {
+    return new URL(encodeURIComponent(name), this.base);
+  }
+
   private async json(name: string): Promise<object> {
     // Unlike a shard, these files keep their names when the model changes.
-    const content = await this.read(name, "no-cache");
+    const content = await this.read(this.url(name), "no-cache");
     try {
       return JSON.parse(new TextDecoder().decode(content));
     } catch {
-      throw new Error(`${new URL(name, this.base)} is not JSON. Is that folder an export?`);
+      throw new Error(`${this.url(name)} is not JSON. Is that folder an export?`);
     }
   }
 
-  private async read(name: string, cache: RequestCache, count?: (bytes: number) => void) {
-    const url = new URL(encodeURIComponent(name), this.base);
+  private async read(url: URL, cache: RequestCache, count?: (bytes: number) => void) {
     const { headers, signal } = this.options;
     let status = 0;
     try {
@@ -128,6 +151,13 @@ export class ExportFiles {
         : `Could not read ${url} (HTTP ${status}). Check that the whole export is there.`,
     );
   }
+}
+
+/** A shard's name ends in the start of its SHA-256. Plain HTTP has no digests, and no shelf. */
+async function matchesName(url: URL, content: ArrayBuffer): Promise<boolean> {
+  const digest = await globalThis.crypto?.subtle?.digest("SHA-256", content);
+  const start = digest && new DataView(digest).getBigUint64(0).toString(16).padStart(16, "0");
+  return !start || url.pathname.endsWith(`-${start}.bin`);
 }
 
 function storedBytes({ shape, quantization }: io.WeightsManifestEntry): number {

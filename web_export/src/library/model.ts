@@ -1,7 +1,7 @@
 /** Generation, by the same rules as disco_py.model.generate. */
 
-import type { GenerateOptions, Model, ModelInfo } from "./api";
-import type { Backend } from "./backend";
+import type { GenerateOptions, Message, Model, ModelInfo, Prompt, Session } from "./api";
+import type { Chat } from "./chat";
 import { Cache, type Decoder } from "./decoder";
 import type { Metadata } from "./files";
 import { createSampler, settings } from "./sampling";
@@ -12,50 +12,54 @@ const TOKENS_AT_ONCE = 128;
 /** The longest that we keep the event loop waiting, unless one step takes longer. */
 const BUSY_MS = 30;
 
+/** Where a session keeps its cache between two generations. */
+interface Memory {
+  cache?: Cache;
+}
+
+interface Encoded {
+  ids: number[];
+  dropped: number;
+  endOfTurn?: number;
+}
+
 export class LanguageModel implements Model {
   readonly info: ModelInfo;
+  private readonly sessions = new Set<Memory>();
   private busySince = performance.now();
 
   constructor(
     private readonly decoder: Decoder,
     readonly tokenizer: Tokenizer,
+    private readonly chat: Chat | undefined,
     private readonly metadata: Metadata,
-    backend: Backend,
+    problems: string[],
   ) {
     const { title, parameters, contextLength } = metadata;
-    this.info = { title, parameters, contextLength, ...backend };
+    const { name: backend, threads } = decoder.backend;
+    this.info = { title, parameters, contextLength, isChat: !!chat, backend, threads, problems };
   }
 
-  async generate(prompt: string, options?: GenerateOptions): Promise<string> {
-    let text = "";
-    for await (const piece of this.stream(prompt, options)) text += piece;
-    return text;
+  generate(prompt: Prompt, options?: GenerateOptions): Promise<string> {
+    return joined(this.write(prompt, options));
   }
 
-  async *stream(prompt: string, options: GenerateOptions = {}): AsyncGenerator<string, void> {
-    const { maxNewTokens, ...sampling } = settings(options);
-    const sample = createSampler(sampling);
-    const { contextLength, eosId } = this.metadata;
-    let window = this.firstWindow(this.tokenizer.encode(prompt));
-    const text = new TextStream(this.tokenizer, window);
-    const cache = new Cache();
-    try {
-      for (let count = 0; count < maxNewTokens; count++) {
-        const id = sample(await this.catchUp(window, cache, options.signal));
-        if (id === eosId) break;
-        options.onToken?.(id);
-        if (window.push(id) > contextLength) {
-          window = window.slice(-Math.max(1, Math.floor(contextLength / 2)));
-          cache.clear();
-        }
-        const piece = text.push(id);
-        if (piece) yield piece;
-      }
-      const rest = text.flush();
-      if (rest) yield rest;
-    } finally {
-      cache.clear();
-    }
+  stream(prompt: Prompt, options?: GenerateOptions): AsyncGenerator<string, void> {
+    return this.write(prompt, options);
+  }
+
+  session(): Session {
+    const memory: Memory = {};
+    this.sessions.add(memory);
+    return {
+      generate: (prompt, options) => joined(this.write(prompt, options, memory)),
+      stream: (prompt, options) => this.write(prompt, options, memory),
+      dispose: () => this.close(memory),
+    };
+  }
+
+  render(messages: readonly Message[]): string {
+    return this.requireChat().render(messages);
   }
 
   async logits(prompt: string | readonly number[]): Promise<Float32Array> {
@@ -74,7 +78,57 @@ export class LanguageModel implements Model {
   }
 
   dispose(): void {
+    for (const memory of this.sessions) this.close(memory);
     this.decoder.dispose();
+  }
+
+  private close(memory: Memory): void {
+    memory.cache?.clear();
+    this.sessions.delete(memory);
+  }
+
+  private async *write(prompt: Prompt, options: GenerateOptions = {}, memory: Memory = {}) {
+    const { maxNewTokens, ...sampling } = settings(options);
+    const sample = createSampler(sampling);
+    const { contextLength, eosId } = this.metadata;
+    const { ids, dropped, endOfTurn } = this.encode(prompt, maxNewTokens);
+    options.onPrompt?.({ droppedMessages: dropped, wasCut: ids.length > contextLength });
+    let window = this.firstWindow(ids);
+    const text = new TextStream(this.tokenizer, window);
+    const cache = memory.cache ?? new Cache();
+    memory.cache = undefined; // a generation that overlaps this one starts its own
+    try {
+      this.decoder.rewind(cache, window);
+      for (let count = 0; count < maxNewTokens; count++) {
+        const id = sample(await this.catchUp(window, cache, options.signal));
+        if (id === eosId || id === endOfTurn) break;
+        options.onToken?.(id);
+        if (window.push(id) > contextLength) {
+          window = window.slice(-Math.max(1, Math.floor(contextLength / 2)));
+          cache.clear();
+        }
+        const piece = text.push(id);
+        if (piece) yield piece;
+      }
+      const rest = text.flush();
+      if (rest) yield rest;
+    } finally {
+      if (this.sessions.has(memory) && !memory.cache) memory.cache = cache;
+      else cache.clear();
+    }
+  }
+
+  private encode(prompt: Prompt, maxNewTokens: number): Encoded {
+    if (!Array.isArray(prompt)) return { ids: this.tokenizer.encode(prompt as string), dropped: 0 };
+    const chat = this.requireChat();
+    const { contextLength } = this.metadata;
+    const room = contextLength - Math.min(maxNewTokens, contextLength / 2);
+    return { ...chat.fit(prompt, room), endOfTurn: chat.endOfTurn() };
+  }
+
+  private requireChat(): Chat {
+    if (!this.chat) throw new TypeError("This model has no chat template. Give it text.");
+    return this.chat;
   }
 
   private firstWindow(ids: number[]): number[] {
@@ -90,12 +144,20 @@ export class LanguageModel implements Model {
         this.busySince = performance.now();
       }
       signal?.throwIfAborted();
-      const ids = window.slice(cache.length, cache.length + TOKENS_AT_ONCE);
+      const ids = window.slice(cache.ids.length, cache.ids.length + TOKENS_AT_ONCE);
       const logits = await this.decoder.read(ids, cache);
       // A model may have more rows than its tokenizer has tokens.
-      if (cache.length === window.length) return logits.subarray(0, this.metadata.vocabularySize);
+      if (cache.ids.length === window.length) {
+        return logits.subarray(0, this.metadata.vocabularySize);
+      }
     }
   }
+}
+
+async function joined(pieces: AsyncIterable<string>): Promise<string> {
+  let text = "";
+  for await (const piece of pieces) text += piece;
+  return text;
 }
 
 /** Lets waiting events run. A timer would be slowed to once a second in a hidden tab. */

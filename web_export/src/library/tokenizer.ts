@@ -4,9 +4,18 @@ import { Tokenizer as Backend } from "@huggingface/tokenizers";
 import type * as api from "./api";
 
 export class Tokenizer implements api.Tokenizer {
+  readonly chatTemplate: string | undefined;
+  /** By the names that a chat template knows them by, such as `eos_token`. */
+  readonly specialTokens: Record<string, unknown>;
+  readonly specialIds: Set<number>;
   private readonly backend: Backend;
 
   constructor(vocabulary: object, config: object) {
+    this.chatTemplate = (config as { chat_template?: string }).chat_template;
+    const named = Object.entries(config).filter(([name]) => name.endsWith("_token"));
+    this.specialTokens = Object.fromEntries(named);
+    const added = (vocabulary as { added_tokens: { id: number; special: boolean }[] }).added_tokens;
+    this.specialIds = new Set(added.filter(({ special }) => special).map(({ id }) => id));
     this.backend = new Backend(vocabulary, config);
     useRustClasses(this.backend.pre_tokenizer as PreTokenizer | null);
   }
@@ -14,6 +23,11 @@ export class Tokenizer implements api.Tokenizer {
   encode(text: string): number[] {
     if (typeof text !== "string") throw new TypeError(`The prompt must be text, not ${text}.`);
     return this.backend.encode(text).ids;
+  }
+
+  /** For the text of a chat, whose template writes all the special tokens itself. */
+  encodeBare(text: string): number[] {
+    return this.backend.encode(text, { add_special_tokens: false }).ids;
   }
 
   decode(ids: readonly number[]): string {

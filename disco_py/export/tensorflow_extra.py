@@ -1,0 +1,56 @@
+"""The outputs that need TensorFlow, each made from a graph model that was written directly."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from disco_py.errors import DiscoError
+from disco_py.export.layout import MODEL_FILE, shard_name
+
+MOST_PARAMETERS = 500e6
+"""The weights are constants of one protocol buffer, which holds 2 GiB."""
+
+
+def require_extra(option: str, package: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise DiscoError(
+            f"{option} needs the tensorflow extra. In disco-py's folder, and best in a new Python "
+            "3.11 environment, run: pip install '.[tensorflow]'"
+        )
+
+
+def check_size(parameters: int) -> None:
+    if parameters > MOST_PARAMETERS:
+        raise DiscoError(
+            f"This model has {parameters / 1e6:.0f} million parameters, and a SavedModel's graph "
+            f"holds {MOST_PARAMETERS / 1e6:.0f} million. Use the default format."
+        )
+
+
+def write_saved_model(source: Path, out: Path) -> None:
+    _work("save", source, out, "float32")
+
+
+def convert(source: Path, out: Path, dtype: str) -> None:
+    """Through a SavedModel and the official converter, whose shards then get our names."""
+    _work("convert", source, out, dtype)
+    description = json.loads((out / MODEL_FILE).read_bytes())
+    (group,) = description["weightsManifest"]
+    for index, name in enumerate(group["paths"]):
+        group["paths"][index] = shard_name(index, (out / name).read_bytes())
+        (out / name).rename(out / group["paths"][index])
+    (out / MODEL_FILE).write_text(json.dumps(description))
+
+
+def _work(command: str, source: Path, out: Path, dtype: str) -> None:
+    worker = [sys.executable, "-P", "-m", f"{__package__}.tensorflow_worker"]
+    result = subprocess.run(
+        [*worker, command, str(source), str(out), dtype], capture_output=True, errors="replace"
+    )
+    if result.returncode < 0:
+        raise DiscoError(f"TensorFlow ended by signal {-result.returncode}. Is memory short?")
+    if result.returncode:
+        reason = result.stderr.strip().rpartition("\n")[2]
+        raise DiscoError(f"TensorFlow failed: {reason}")
