@@ -36,8 +36,8 @@ def contender(name, args):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     import disco_py
+    from disco_py.model.build import build_model
     from disco_py.model.device import choose_hardware
-    from disco_py.model.store import build_model
     from disco_py.training.trainer import Trainer
 
     overrides = {
@@ -58,7 +58,7 @@ def contender(name, args):
     imports = psutil.Process().memory_info().rss
     model = build_model(task.model, tokenizer)
     if name == "disco":
-        trainer, numbers = Trainer(model, task.training, 1000, hardware), itertools.count()
+        trainer, numbers = Trainer(model, task, hardware), itertools.count()
 
         def step():
             return trainer.step(batches, next(numbers)).tokens

@@ -14,7 +14,7 @@ from disco_py.errors import DiscoError
 
 PathLike = str | os.PathLike[str]
 
-MAX_JSON_BYTES = 16 * 2**20
+MAX_JSON_BYTES = 64 * 2**20
 
 
 def cache_root() -> Path:
@@ -63,7 +63,7 @@ def folder_atomic(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def read_json(path: Path, newest_version: int) -> dict[str, Any]:
+def read_json(path: Path, newest_version: int | None = None) -> dict[str, Any]:
     """The object in a JSON file whose `version`, if it has one, this release knows."""
     try:
         with path.open("rb") as file:
@@ -83,7 +83,7 @@ def read_json(path: Path, newest_version: int) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise DiscoError(f"{path} should hold a JSON object, in braces.")
     version = content.get("version")
-    if isinstance(version, int) and version > newest_version:
+    if newest_version and isinstance(version, int) and version > newest_version:
         raise DiscoError(f"{path} has format version {version}. Upgrade disco-py to read it.")
     return content
 

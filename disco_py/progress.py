@@ -35,7 +35,8 @@ def describe_round(task: Task, metrics: RoundMetrics) -> str:
     parts += [f"{name} {loss:.3f}" for name, loss in losses.items() if loss is not None]
     if metrics.bytes_up:
         parts.append(count(metrics.participants, "participant"))
-    parts.append(f"{metrics.tokens_per_second:,.0f} tokens/s")
+    if metrics.tokens:
+        parts.append(f"{metrics.tokens_per_second:,.0f} tokens/s")
     if metrics.bytes_up:
         parts.append(f"{metrics.bytes_up / 1e6:.2f} MB up, {metrics.bytes_down / 1e6:.2f} down")
     return "  ".join(parts)

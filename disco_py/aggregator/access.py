@@ -1,6 +1,7 @@
 """Who is invited to a run. The server follows this file as `disco invite` edits it."""
 
 import hashlib
+import os
 import re
 import secrets
 from collections.abc import Iterator
@@ -146,7 +147,13 @@ def _read(path: Path) -> _Book:
 
 
 def _write(path: Path, book: _Book) -> None:
-    write_atomic(path, book.model_dump_json(indent=1).encode(), 0o600)
+    draft = path.with_suffix(".new")
+    write_atomic(draft, book.model_dump_json(indent=1).encode(), 0o600)
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # under sudo, the server must still read it
+        owner = path.parent.stat()
+        with suppress(PermissionError):  # a file system without owners
+            os.chown(draft, owner.st_uid, owner.st_gid, follow_symlinks=False)
+    draft.replace(path)
 
 
 def _entry(name: str, token: str) -> Entry:

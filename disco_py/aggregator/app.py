@@ -41,6 +41,7 @@ class App:
                 Route("/tasks.json", self.tasks),
                 Route("/tasks/{task}/status.json", self.status),
                 Route("/tasks/{task}/tokenizer/{name}", self.tokenizer),
+                Route("/tasks/{task}/base/{name}", self.pretrained),
                 Route("/tasks/{task}/model/{name}", self.model),
                 Route("/tasks/{task}/web/", self.web),
                 Route("/tasks/{task}/web/{name}", self.web),
@@ -98,6 +99,12 @@ class App:
         if "gzip" not in request.headers.get("accept-encoding", ""):
             return Response(content, media_type="application/json")
         return Response(_gzip(content), 200, {"Content-Encoding": "gzip"}, "application/json")
+
+    async def pretrained(self, request: Request) -> Response:
+        path = self._host(request).folder.base.get(request.path_params["name"])
+        if path is None:
+            raise HTTPException(404)
+        return FileResponse(path)  # which answers requests for a range
 
     async def model(self, request: Request) -> Response:
         return _output(self._host(request), "model", request.path_params["name"])

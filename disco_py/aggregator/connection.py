@@ -4,10 +4,9 @@ import asyncio
 import hashlib
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
@@ -30,9 +29,9 @@ GONE = (WebSocketDisconnect, RuntimeError, OSError)  # Starlette's ways of sayin
 class Spool:
     """An upload on disk, in a file with no name, so that a crash leaves nothing behind."""
 
-    def __init__(self, folder: Path, size: int) -> None:
-        self.file, self.size = tempfile.TemporaryFile(dir=folder), size  # noqa: SIM115
-        weakref.finalize(self, _close, self.file.close)
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self.file, self.size = file, size
+        file.seek(0)
 
     def __len__(self) -> int:
         return self.size
@@ -59,7 +58,8 @@ class Connection:
         self.host: TaskHost | None = None
         self.grant: Grant | None = None
         self.member: Member | None = None
-        self.mid_payload = False
+        self.mid_payload = self.closed = False
+        self.spare_files: list[IO[bytes]] = []
 
     def send(self, message: m.Message, payload: Bytes = b"") -> None:
         with suppress(RuntimeError):  # the server has stopped
@@ -85,6 +85,8 @@ class Connection:
         finally:
             reader.cancel()
             writer.cancel()
+            self.assembler.partial = None
+            self._close_spares()
         if self.host and self.member:
             await self.host.call(self.host.coordinator.leave, self.member)
         with suppress(TimeoutError, *GONE):
@@ -181,9 +183,22 @@ class Connection:
 
     def _allocate(self, size: int) -> Buffer:
         assert self.host
-        return Spool(self.host.folder.state, size) if size > SPOOL_ABOVE else in_memory(size)
+        if size <= SPOOL_ABOVE:
+            return in_memory(size)
+        # Writing over an upload that no one holds any more costs far less than a new file.
+        if not self.spare_files:
+            self.spare_files.append(tempfile.TemporaryFile(dir=self.host.folder.state))  # noqa: SIM115
+        spool = Spool(self.spare_files.pop(), size)
+        weakref.finalize(spool, self._keep_spare, spool.file)
+        return spool
 
+    def _keep_spare(self, file: IO[bytes]) -> None:
+        self.spare_files.append(file)
+        if self.closed:
+            self._close_spares()
 
-def _close(close: Callable[[], None]) -> None:
-    with suppress(OSError):  # on a full disk, closing fails to flush what no one will read
-        close()
+    def _close_spares(self) -> None:
+        self.closed = True
+        for file in self.spare_files:
+            with suppress(OSError):  # on a full disk, closing fails to flush what no one will read
+                file.close()

@@ -14,6 +14,7 @@ from disco_py.aggregator.model import GlobalModel
 from disco_py.aggregator.worker import Worker
 from disco_py.errors import DiscoError, explain
 from disco_py.progress import Observer
+from disco_py.protocol import recycling
 from disco_py.protocol.codec import Codec
 from disco_py.protocol.messages import Phase, RoundMetrics, Status, Welcome
 from disco_py.protocol.scores import Score
@@ -37,7 +38,8 @@ class TaskHost:
         """`public` is a corpus to score each round. `simulated` names each client's corpus."""
         self.folder, self.task, self.worker, self.observer = folder, folder.task, worker, observer
         self.public = public
-        layout = folder.earlier.layout if folder.earlier else worker.describe(folder.tokenizer)
+        earlier = folder.earlier
+        layout = earlier.layout if earlier else worker.describe(folder.tokenizer, folder.base)
         if not (public or simulated):
             worker.stop()
         record, checkpoint = folder.begin(layout, simulated or [])
@@ -50,6 +52,7 @@ class TaskHost:
             task=self.task.model_dump(mode="json"),
             seed=record.seed,
             tokenizer=record.tokenizer,
+            base=record.base,
             layout=layout,
         )
         model = GlobalModel(self.codec, self.task.federation, record.seed, checkpoint)
@@ -113,6 +116,7 @@ class TaskHost:
         self.access.refresh()
         self.coordinator.tick()
         if self.coordinator.done and not self.ended.is_set():
+            recycling.release()
             if not self.folder.published:
                 self._announce("saving")
                 self.worker.publish(self.folder.path, self.folder.checkpoints.paths()[-1])

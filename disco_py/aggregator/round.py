@@ -44,6 +44,8 @@ class Round:
         else:
             proposal = yield from self._add_updates(total)
             trained = read_score(total)
+        if self.task.privacy.dp:
+            trained = Score()  # what was counted is steps
         contributors = len(self.sums.members)
         holders = self.sums.gather()
         held_out = yield from self._score(proposal, stage)

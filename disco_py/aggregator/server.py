@@ -154,7 +154,8 @@ def open_host(
     cleanup: ExitStack,
     simulated: list[str] | None = None,
 ) -> TaskHost:
-    task, public = folder.task, None
+    task, public, observer = folder.task, None, observer or Observer()
+    observer.busy(task, "building the model")
     worker = Worker(task)
     cleanup.callback(worker.stop)
     if eval_data is not None:
@@ -164,6 +165,6 @@ def open_host(
         public = open_data(
             eval_data, task.data, folder.tokenizer, task.model.context_length
         ).handle()
-    host = TaskHost(folder, worker, observer or Observer(), public, simulated)
+    host = TaskHost(folder, worker, observer, public, simulated)
     cleanup.callback(host.close)
     return host

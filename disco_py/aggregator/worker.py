@@ -7,6 +7,7 @@ from typing import Any
 from disco_py.processes import Child, answer_requests
 from disco_py.protocol.layout import Layout
 from disco_py.protocol.scores import Score
+from disco_py.task.base import Base
 from disco_py.task.schema import Task
 from disco_py.task.tokenizer import Tokenizer
 
@@ -28,9 +29,11 @@ class Worker:
         if child:
             child.close()
 
-    def describe(self, tokenizer: Tokenizer) -> Layout:
+    def describe(self, tokenizer: Tokenizer, base: Base) -> Layout:
         files = {name: content.decode() for name, content in tokenizer.files.items()}
-        return Layout.model_validate(self.start().ask("describe", task=self.task, files=files))
+        paths = {name: str(path) for name, path in base.items()}
+        layout = self.start().ask("describe", task=self.task, files=files, base=paths)
+        return Layout.model_validate(layout)
 
     def score(self, folder: Path, checkpoint: Path, data: Mapping[str, Any]) -> Score:
         paths = {"folder": str(folder), "checkpoint": str(checkpoint)}
@@ -42,12 +45,12 @@ class Worker:
 
 def _jobs() -> dict[str, Callable[..., Any]]:
     from disco_py.data import Batch, reopen
+    from disco_py.model.build import build_model
     from disco_py.model.device import choose_hardware
-    from disco_py.model.store import Model, build_model
-    from disco_py.model.weights import describe, set_weights
+    from disco_py.model.store import Model
     from disco_py.runs.checkpoints import read_checkpoint
-    from disco_py.runs.folder import read_record, read_tokenizer
-    from disco_py.runs.publish import publish
+    from disco_py.runs.folder import base_in, read_record, read_tokenizer
+    from disco_py.runs.publish import check_publishable, publish
     from disco_py.training.objective import Objective
 
     models: dict[str, tuple[Task, Model]] = {}
@@ -55,14 +58,19 @@ def _jobs() -> dict[str, Callable[..., Any]]:
 
     def load(folder: str, checkpoint: str) -> tuple[Task, Model]:
         if folder not in models:
-            task = read_record(Path(folder)).task
-            models[folder] = task, build_model(task.model, read_tokenizer(Path(folder)))
-        set_weights(models[folder][1].module, read_checkpoint(Path(checkpoint)).weights)
+            record, tokenizer = read_record(Path(folder)), read_tokenizer(Path(folder))
+            base = base_in(Path(folder), record)
+            models[folder] = record.task, build_model(record.task.model, tokenizer, base=base)
+        models[folder][1].set_weights(read_checkpoint(Path(checkpoint)).weights)
         return models[folder]
 
-    def describe_job(task: dict[str, Any], files: dict[str, str]) -> object:
+    def describe_job(task: dict[str, Any], files: dict[str, str], base: dict[str, str]) -> object:
         tokenizer = Tokenizer({name: content.encode() for name, content in files.items()})
-        return describe(build_model(Task.model_validate(task).model, tokenizer).module).model_dump()
+        paths = {name: Path(path) for name, path in base.items()}
+        checked = Task.model_validate(task)
+        model = build_model(checked.model, tokenizer, base=paths)
+        check_publishable(model, checked)
+        return model.layout().model_dump()
 
     def score_job(folder: str, checkpoint: str, data: dict[str, Any]) -> object:
         task, model = load(folder, checkpoint)

@@ -12,6 +12,7 @@ from disco_py.cli.options import (
     Commands,
     add_command,
     add_device,
+    add_dp_budget,
     add_run_options,
     add_task,
     task_from,
@@ -49,6 +50,7 @@ def register(commands: Commands) -> None:
         "--seed", type=int, metavar="N", help="of the data order (default: the run's)"
     )
     add_device(parser)
+    add_dp_budget(parser)
     parser.add_argument(
         "--min-participants",
         type=int,
@@ -73,6 +75,7 @@ def register(commands: Commands) -> None:
 
 
 def _serve(args: argparse.Namespace) -> None:
+    from disco_py.aggregator.access import list_invitations
     from disco_py.aggregator.server import serve
     from disco_py.cli.console import say
     from disco_py.cli.display import Display
@@ -80,12 +83,16 @@ def _serve(args: argparse.Namespace) -> None:
     tasks = [task_from(args, name) for name in args.task]
     names = ("host", "port", "url", "cert", "key", "allow_insecure", "eval_data", "seed")
     settings, display = {name: getattr(args, name) for name in names}, Display()
-    with serve([*tasks], args.out, observer=display, **settings) as aggregator:
+    with display:
+        aggregator = serve([*tasks], args.out, observer=display, **settings)
+    with aggregator:
         say(f"Serving at {aggregator.url}", style="bold")
         for task in tasks:
             # Tokens go to a person's terminal, and never to a log.
             file = Path(args.out, task.id, "invite")
             shown = aggregator.invite(task.id) if sys.stderr.isatty() else f"in {file}"
+            if list_invitations(file.parent)[0].revoked:
+                shown = "only the named ones, as `disco invite` has revoked the open one"
             say(f"Invitation to {task.id}: {shown}")
         logged = not sys.stdout.isatty() and os.path.sameopenfile(1, 2)  # nohup, 2>&1, systemd
         shown = f"in {file.with_name('operator')}" if logged else aggregator.operator_url
@@ -140,6 +147,7 @@ def _join(args: argparse.Namespace) -> None:
             args.data,
             options=read_options(args),
             retry_for=args.retry_for,
+            dp_budget=args.dp_budget,
             observer=display,
             **{name: getattr(args, name) for name in names},
         )

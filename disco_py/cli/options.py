@@ -57,6 +57,15 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="seeds the run")
 
 
+def add_dp_budget(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dp-budget",
+        type=float,
+        metavar="EPSILON",
+        help="the most this data may spend in all runs together (default: its first task's epsilon)",
+    )
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best)"

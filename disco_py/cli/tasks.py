@@ -19,15 +19,16 @@ def _tasks(args: argparse.Namespace) -> None:
     if args.schema:
         print(json.dumps(json_schema(), indent=2))
     elif args.task:
+        from disco_py.task.base import resolve_base
         from disco_py.task.resolve import resolve_tokenizer
 
         task = task_from(args, args.task)
-        resolve_tokenizer(task.tokenizer)
+        resolve_base(task, resolve_tokenizer(task.tokenizer), weights=False)
         print(json.dumps(task.model_dump(mode="json"), indent=2))
     else:
         tasks = [load_task(task, overrides=args.set) for task in load_registry(args.registry)]
         rows = [("ID", "MODEL", "TOKENIZER", "ROUNDS", "TITLE")] + [
-            (t.id, t.model.preset, t.tokenizer, str(t.federation.rounds), t.title) for t in tasks
+            (t.id, t.model.name, t.tokenizer, str(t.federation.rounds), t.title) for t in tasks
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:

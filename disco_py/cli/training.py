@@ -12,6 +12,7 @@ from disco_py.cli.options import (
     Commands,
     add_command,
     add_device,
+    add_dp_budget,
     add_overrides,
     add_run_options,
     add_task,
@@ -49,6 +50,7 @@ def register(commands: Commands) -> None:
         add_data_options(parser)
         add_run_options(parser)
         add_device(parser)
+    add_dp_budget(parser)
 
 
 def _demo(args: argparse.Namespace) -> None:
@@ -83,7 +85,7 @@ def _train(args: argparse.Namespace) -> None:
     task_from(args, args.task)  # a mistake in the task shows before torch has loaded
     from disco_py.training.alone import train
 
-    _run(train, args)
+    _run(train, args, dp_budget=args.dp_budget)
 
 
 def _run(function: "Callable[..., Run]", args: argparse.Namespace, **more: object) -> None:

@@ -43,6 +43,8 @@ class Corpus(ABC):
         self.layout = layout
         self.counts = counts
         """What became of the rows: all of them for files, those read so far for a stream."""
+        self.origins: list[str] = []
+        """Names for the files behind it, by content and by place, whatever the settings."""
 
     @property
     @abstractmethod

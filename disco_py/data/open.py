@@ -83,7 +83,9 @@ def reopen(handle: Mapping[str, Any], tokenizer: Tokenizer) -> Corpus:
     if entry is None:
         raise DiscoError(f"{handle['entry']} is no longer in the cache. Start the run again.")
     ranges = handle["ranges"] and np.array(handle["ranges"], np.int64)
-    return StoredCorpus(entry, Layout(**handle["layout"]), handle["holdout"], ranges)
+    corpus = StoredCorpus(entry, Layout(**handle["layout"]), handle["holdout"], ranges)
+    corpus.origins = handle["origins"]
+    return corpus
 
 
 def read_texts(data: Data, options: ReadOptions | None = None) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from disco_py.data import cache
 from disco_py.data.counts import Counts
@@ -11,7 +12,7 @@ from disco_py.data.formats import Formatter
 from disco_py.data.options import ReadOptions
 from disco_py.data.packing import Layout
 from disco_py.data.readers import Record
-from disco_py.data.sources import Source
+from disco_py.data.sources import LocalFile, Source
 from disco_py.data.stored import StoredCorpus
 from disco_py.errors import DiscoError
 from disco_py.task.data import DataSpec
@@ -57,8 +58,8 @@ class Pipeline:
     def cached(self, sources: Sequence[Source]) -> StoredCorpus:
         name, counts = name_of(sources), Counts()
 
-        def current_key() -> str:
-            return cache.key_of(self.key, [source.digest(self.reading) for source in sources])
+        def current_digests() -> list[str]:
+            return [source.digest(self.reading) for source in sources]
 
         def chunks() -> Iterator[Examples]:
             reported = time.monotonic()
@@ -67,12 +68,16 @@ class Pipeline:
                     reported = time.monotonic()
                     log.info("Tokenizing %s: %s tokens so far", name, f"{counts.tokens:,}")
                 yield chunk
-            if current_key() != key:
+            if current_digests() != digests:
                 raise DiscoError(
                     f"{name} changed while it was read. Try again when it is complete."
                 )
 
-        key = current_key()
+        digests = current_digests()
+        key = cache.key_of(self.key, digests)
         entry = cache.load(cache.path_of(key)) or cache.store(key, name, chunks(), counts)
         self.formatter.warn_if_ignored(entry.counts)
-        return StoredCorpus(entry, self.layout, self.spec.holdout)
+        corpus = StoredCorpus(entry, self.layout, self.spec.holdout)
+        files = [Path(source.name) for source in sources if isinstance(source, LocalFile)]
+        corpus.origins = [*digests, *(str(file.resolve()) for file in files if file.is_file())]
+        return corpus

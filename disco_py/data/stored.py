@@ -52,6 +52,7 @@ class StoredCorpus(Corpus):
             "entry": str(self._entry.path),
             "layout": asdict(self.layout),
             "holdout": self._holdout,
+            "origins": self.origins,
             "ranges": None if self._whole else self._ranges.tolist(),
         }
 
@@ -159,7 +160,9 @@ class StoredCorpus(Corpus):
     def _with(self, ranges: Ints) -> "StoredCorpus":
         edges, times = np.unique(ranges, return_counts=True)  # ranges that touch become one
         merged = edges[times == 1].reshape(-1, 2)
-        return StoredCorpus(self._entry, self.layout, self._holdout, merged)
+        part = StoredCorpus(self._entry, self.layout, self._holdout, merged)
+        part.origins = self.origins
+        return part
 
 
 def _runs(starts: Ints, lengths: Ints) -> Ints:

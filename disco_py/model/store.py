@@ -1,30 +1,41 @@
-"""A Transformers model with its tokenizer: built from a task, saved, and loaded again."""
+"""A Transformers model with its tokenizer: its weights as a vector, saving and loading."""
 
+import copy
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedModel
+from torch import nn
+from transformers import PreTrainedModel
 
 from disco_py.errors import DiscoError
 from disco_py.files import PathLike, folder_atomic, require_empty
+from disco_py.protocol.layout import Layout, TensorInfo, Vector
+from disco_py.protocol.recycling import empty_vector
 from disco_py.task.resolve import resolve_tokenizer
-from disco_py.task.schema import PRESETS, ModelSpec
 from disco_py.task.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 transformers.logging.disable_progress_bar()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
     """A causal language model and the tokenizer that belongs to it."""
 
     module: PreTrainedModel
     tokenizer: Tokenizer
+    adapted: "PeftModel | None" = None
+    """peft's view of `module`, if LoRA adapters have been put into it."""
+    origin: Vector | None = None
+    """Pretrained weights that are all being trained. `weights` then counts from them."""
 
     @property
     def context_length(self) -> int:
@@ -36,34 +47,67 @@ class Model:
         named = inspect.signature(self.module.base_model.forward).parameters
         return "cache" if "cache" in named else "past_key_values"
 
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+
+    def layout(self) -> Layout:
+        """Of a newly built model, with how each tensor is to start."""
+        module, tensors = self.module, []
+        tables = {module.get_input_embeddings().weight, module.get_output_embeddings().weight}
+        for name, parameter in self.trainable().items():
+            sample = parameter.detach().flatten()[:65536].double() * (self.origin is None)
+            constant = bool((sample == sample[0]).all())
+            tensors.append(
+                TensorInfo(
+                    name=name,
+                    shape=list(parameter.shape),
+                    table=parameter in tables,
+                    mean=float(sample[0]) + 0.0 if constant else 0.0,
+                    spread=0.0 if constant else float(f"{sample.std():.2g}"),
+                )
+            )
+        return Layout(tensors=tensors)
+
+    def weights(self) -> Vector:
+        """What is trained, as the one vector that the protocol and checkpoints hold."""
+        parameters = self.trainable().values()
+        sizes = [p.numel() for p in parameters]
+        vector = empty_vector(sum(sizes))
+        for parameter, part in zip(parameters, torch.from_numpy(vector).split(sizes), strict=True):
+            part.copy_(parameter.detach().flatten())
+        if self.origin is not None:
+            vector -= self.origin
+        return vector
+
+    @torch.no_grad()
+    def set_weights(self, weights: Vector) -> None:
+        weights = weights if self.origin is None else weights + self.origin
+        vector, parameters = torch.from_numpy(np.require(weights, None, "W")), self.trainable()
+        parts = vector.split([p.numel() for p in parameters.values()])
+        for parameter, part in zip(parameters.values(), parts, strict=True):
+            parameter.copy_(part.view_as(parameter))
+
+    def merged(self) -> "Model":
+        """A plain Transformers model: this one, or a copy with its adapters folded in."""
+        if self.adapted is None:
+            return self
+        return Model(copy.deepcopy(self.adapted).merge_and_unload(), self.tokenizer)
+
     def save(self, folder: PathLike) -> None:
         """Write a plain Transformers folder, which must be new or empty."""
-        path = Path(folder)
-        require_empty(path, "the model")
-        with folder_atomic(path) as draft:
-            self.module.save_pretrained(draft)
+        require_empty(Path(folder), "the model")
+        with folder_atomic(Path(folder)) as draft:
+            self.merged().module.save_pretrained(draft)
             self.tokenizer.save(draft)
 
-
-def build_model(spec: ModelSpec, tokenizer: Tokenizer, seed: int = 0) -> Model:
-    """A model with random weights that depend on `seed` alone."""
-    preset = PRESETS[spec.preset]
-    config = GPT2Config(
-        vocab_size=tokenizer.vocab_size,
-        n_positions=spec.context_length,
-        n_layer=preset.layers,
-        n_head=preset.heads,
-        n_embd=preset.width,
-        activation_function="gelu_pytorch_tanh",  # GPT-2's activation as one kernel
-        resid_pdrop=spec.dropout,
-        embd_pdrop=spec.dropout,
-        attn_pdrop=spec.dropout,
-        bos_token_id=tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id,
-        eos_token_id=tokenizer.eos_id,
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return Model(GPT2LMHeadModel(config).eval(), tokenizer)
+    def save_adapter(self, folder: PathLike) -> None:
+        """Write the adapters alone, for `peft.PeftModel.from_pretrained`."""
+        assert self.adapted
+        require_empty(Path(folder), "the adapter")
+        with folder_atomic(Path(folder)) as draft:
+            # Left to decide for itself, peft would look the base model up on the Hub.
+            self.adapted.save_pretrained(str(draft), save_embedding_layers=False)
+            (draft / "README.md").unlink(missing_ok=True)  # an empty template
 
 
 def load_model(model: Model | PathLike) -> Model:
@@ -91,13 +135,13 @@ def load_model(model: Model | PathLike) -> Model:
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         if not path.is_dir() and isinstance(error, OSError | ValueError):
             cause = "there is no such folder, and the Hugging Face Hub did not supply it"
-            raise DiscoError(f'model "{reference}": {cause}. {_first_line(error)}') from None
-        raise DiscoError(f'model "{reference}" cannot be loaded: {_first_line(error)}') from None
+            raise DiscoError(f'model "{reference}": {cause}. {first_line(error)}') from None
+        raise DiscoError(f'model "{reference}" cannot be loaded: {first_line(error)}') from None
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise DiscoError(f'model "{reference}" lacks {len(missing)} weights, such as {missing[0]}.')
     return Model(module.eval(), resolve_tokenizer(reference))
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]

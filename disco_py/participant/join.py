@@ -13,12 +13,14 @@ from disco_py.data import Data, ReadOptions, open_data, present_sources
 from disco_py.errors import DiscoError
 from disco_py.files import PathLike, cache_root, require_empty
 from disco_py.participant.party import Party
+from disco_py.participant.pretrained import fetch_base
 from disco_py.participant.remote import TIMEOUT_SECONDS, Channel, Remote, UnreachableError
 from disco_py.participant.seat import Seat
 from disco_py.processes import share_cores
 from disco_py.progress import Observer
 from disco_py.protocol import messages as m
 from disco_py.protocol.scores import Score
+from disco_py.task.base import CONFIG, Base
 from disco_py.task.schema import Task
 from disco_py.task.section import validate
 
@@ -76,6 +78,7 @@ def join(
     device: str = "auto",
     min_participants: int = 1,
     allow_unmasked: bool = False,
+    dp_budget: float | None = None,
     ca: PathLike | None = None,
     allow_insecure: bool = False,
     retry_for: float = 86_400,
@@ -92,11 +95,17 @@ def join(
     if destination:
         # Whether it can be saved shows now, not after hours of training.
         require_empty(destination, "the model")
+        require_empty(destination.with_name("adapter"), "the model")
         destination.parent.mkdir(parents=True, exist_ok=True)
     terms = Terms(min_participants, allow_unmasked)
-    result = Participant(remote, data, terms, seed, options, device, observer).run(retry_for)
+    participant = Participant(
+        remote, data, terms, seed, options, device, observer, dp_budget=dp_budget
+    )
+    result = participant.run(retry_for)
     if destination:
         result.model.save(destination)
+        if result.model.adapted:
+            result.model.save_adapter(destination.with_name("adapter"))
     return replace(result, saved=destination)
 
 
@@ -112,6 +121,9 @@ class Participant:
     seats: Path | None = None
     """Where its identity and its place in the data are kept: by default, in the cache."""
     make_learner: "Callable[..., Learner] | None" = None
+    base: Base | None = None
+    """The pretrained model, if it is on this machine already."""
+    dp_budget: float | None = None
 
     def run(self, retry_for: float) -> Participation:
         with ExitStack() as self.cleanup:
@@ -161,15 +173,19 @@ class Participant:
         tokenizer = self.remote.tokenizer(self.welcome.tokenizer)
         self._busy("reading the data")
         corpus = open_data(self.data, task.data, tokenizer, task.model.context_length, self.options)
+        base = self.base or fetch_base(self.remote, self.welcome.base, self._busy)
+        if task.model.pretrained and CONFIG not in base:
+            raise m.ProtocolError("the task's pretrained model was not offered")
         self._busy("building the model")
         share_cores()
 
         from disco_py.model.device import choose_hardware
-        from disco_py.training.learner import Learner
+        from disco_py.training.learner import Setting, make_learner
 
         seed = self.welcome.seed if self.seed is None else self.seed
         hardware = choose_hardware(self.device, task.training.precision)
-        self.learner = (self.make_learner or Learner)(task, tokenizer, corpus, seed, hardware)
+        setting = Setting(task, tokenizer, seed, hardware, base, self.welcome.run, self.dp_budget)
+        self.learner = (self.make_learner or make_learner)(setting, corpus)
         if self.learner.layout.shapes != self.welcome.layout.shapes:
             raise DiscoError(
                 "The aggregator's model is not the one that its task gives here. "
@@ -182,7 +198,7 @@ class Participant:
             self.learner.seek(self.seat.place)
         floor = self.terms.min_participants
         self.party = Party(task, self.welcome.layout, self.welcome.seed, self.learner, floor)
-        log.info('Joining "%s" with %s (%s).', task.title or task.id, corpus, hardware)
+        log.info('Joining "%s" (%s). Your data: %s.', task.title or task.id, hardware, corpus)
 
     def _greet(self, channel: Channel, identity: str) -> tuple[m.Welcome, Task]:
         invitation, floor = self.remote.invitation, self.terms.min_participants
@@ -239,4 +255,4 @@ class Participant:
                 if answer := self.party.handle(message, payload, go_on):
                     channel.send(*answer)
                 if isinstance(message, m.Train):
-                    self.seat.save(self.learner.batches.place())
+                    self.seat.save(self.learner.place())

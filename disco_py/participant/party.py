@@ -58,6 +58,7 @@ class Party:
         """`floor` is the fewest parties it is summed with, if that is above the task's minimum."""
         self.codec, self.seed, self.learner = Codec.of(task, layout), seed, learner
         self.secure = task.privacy.secure_aggregation
+        self.silent = task.privacy.dp is not None  # its losses lie outside the guarantee
         self.floor = max(floor, task.federation.min_participants)
         self.model: Copy | None = None
         self.proposal: Copy | None = None
@@ -121,7 +122,8 @@ class Party:
 
     def _train(self, message: m.Train, go_on: Callable[[int], bool]) -> m.Trained:
         self.attempt = self.proposal = None
-        self.judge(self.current())
+        if not (self.silent and self.first):
+            self.judge(self.current())
         weights, trained = self.learner.train(self.current().weights, message.round, go_on)
         masker = Masker(self.floor) if self.secure else None
         self.attempt = _Attempt(message.attempt, trained, weights, masker)
@@ -181,6 +183,8 @@ class Party:
             raise m.ProtocolError("a score was asked for with no model to score")
         if self.codec.mode == "compact":
             self.proposal.residual = attempt.encoder.residual
+        if self.silent:
+            return scores.LANES, scores.score_summand(Score(), False, ask.parties)
         (_, before), (held_out, after) = self.judge(self.current()), self.judge(self.proposal)
         return scores.LANES, scores.score_summand(held_out, is_ruined(before, after), ask.parties)
 

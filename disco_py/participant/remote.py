@@ -9,16 +9,17 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from urllib.parse import urlsplit
 
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import ConnectionClosed, WebSocketException
 from websockets.sync.client import ClientConnection, reconnect
 
 from disco_py.errors import DiscoError
 from disco_py.files import PathLike
 from disco_py.protocol import messages as m
 from disco_py.protocol.frames import (
+    CHUNK,
     MAX_FRAME,
     PING_SECONDS,
     PING_TIMEOUT_SECONDS,
@@ -49,6 +50,7 @@ class Channel:
 
     def __init__(self, socket: ClientConnection) -> None:
         self.socket = socket
+        socket.recv_bufsize = CHUNK  # by default each chunk would take four reads
         self.assembler = Assembler(m.DOWN)
         self.unread: deque[tuple[m.Message, Payload]] = deque()
 
@@ -146,15 +148,20 @@ class Remote:
         except DiscoError as error:
             raise DiscoError(f"The aggregator's tokenizer cannot be used: {error}") from None
 
-    def _get(self, path: str) -> bytes:
+    @contextmanager
+    def open(self, path: str, headers: Mapping[str, str]) -> Iterator[HTTPResponse]:
         opener = urllib.request.build_opener(
             _NoRedirects,
             urllib.request.HTTPSHandler(context=self.tls),
             urllib.request.ProxyHandler({} if self.local else None),
         )
-        headers = {"Authorization": f"Bearer {self.invitation.token}", "Accept-Encoding": "gzip"}
+        headers = {"Authorization": f"Bearer {self.invitation.token}", **headers}
         request = urllib.request.Request(self.base + path, headers=headers)
         with self._errors(), opener.open(request, timeout=TIMEOUT_SECONDS) as response:
+            yield response
+
+    def _get(self, path: str) -> bytes:
+        with self.open(path, {"Accept-Encoding": "gzip"}) as response:
             content: bytes = response.read(MAX_DOWNLOAD + 1)
             if len(content) <= MAX_DOWNLOAD and response.length:
                 raise UnreachableError(f"The download of {path} was cut short.")
@@ -181,6 +188,8 @@ class Remote:
             if isinstance(error, urllib.error.HTTPError) and error.code == 401:
                 raise DiscoError("This invitation is not valid, or has been revoked.") from None
             reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
+            if isinstance(error, ConnectionClosed) and (error.rcvd or not error.sent):
+                reason = "the aggregator closed it" if error.rcvd else "it was cut"
             raise UnreachableError(f"No connection to {self.base} ({reason}).") from None
 
 

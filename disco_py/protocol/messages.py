@@ -12,6 +12,7 @@ from disco_py.errors import DiscoError
 from disco_py.protocol.codec import Plan
 from disco_py.protocol.layout import Layout
 from disco_py.protocol.scores import Score
+from disco_py.task.base import Pins
 from disco_py.task.section import Section
 
 VERSION = 1
@@ -57,7 +58,8 @@ class RoundMetrics(Section):
     """A line of metrics.jsonl."""
 
     round: Number
-    train_loss: float
+    train_loss: float | None
+    """Under differential privacy no loss and no count of tokens is known."""
     held_out_loss: float | None = None
     eval_loss: float | None = None
     participants: Number
@@ -80,7 +82,7 @@ class RoundMetrics(Section):
     ) -> Self:
         return cls(
             round=round,
-            train_loss=trained.loss,
+            train_loss=trained.loss if trained.tokens else None,
             held_out_loss=held_out.loss if held_out.tokens else None,
             eval_loss=public.loss if public.tokens and math.isfinite(public.total) else None,
             participants=participants,
@@ -144,6 +146,8 @@ class Welcome(Message):
     seed: Number
     tokenizer: dict[Text, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
     """The SHA-256 of each of its files."""
+    base: Pins = Field(default_factory=dict)
+    """The files of the pretrained model, if the task has one."""
     layout: Layout
 
 

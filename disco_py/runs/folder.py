@@ -15,6 +15,7 @@ from disco_py.files import PathLike, read_json, write_atomic
 from disco_py.protocol.layout import Layout
 from disco_py.protocol.messages import RoundMetrics
 from disco_py.runs.checkpoints import Checkpoint, Checkpoints, sync, unsaved
+from disco_py.task.base import Base, Pins, pin, resolve_base
 from disco_py.task.resolve import resolve_tokenizer
 from disco_py.task.schema import Task
 from disco_py.task.section import Section, validate
@@ -22,7 +23,7 @@ from disco_py.task.tokenizer import FILES, Tokenizer
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
-OUTPUTS = ("model", "web", "metrics.jsonl", "invite", "operator")
+OUTPUTS = ("model", "adapter", "web", "metrics.jsonl", "invite", "operator")
 
 Command = Literal["serve", "simulate", "train"]
 
@@ -37,6 +38,8 @@ class Record(Section):
     seed: int
     tokenizer: dict[str, str]
     """The SHA-256 of each file in state/tokenizer."""
+    base: Pins
+    """The files of the pretrained model in state/base."""
     data: list[str]
     """The identity of each corpus that `train` or `simulate` was given."""
     layout: Layout
@@ -73,7 +76,7 @@ class RunFolder:
                 raise DiscoError(
                     f"{self.path} holds {taken[0]} but is not a run folder. Choose another --out."
                 )
-            self.tokenizer = resolve_tokenizer(task.tokenizer)  # before anything is created
+            self._resolve()  # before anything is created
         self.state.mkdir(0o700, parents=True, exist_ok=True)
         self.lock = FileLock(self.state / "lock", blocking=False, thread_local=False)
         try:
@@ -84,6 +87,7 @@ class RunFolder:
             ) from None
         try:
             self.earlier = self._earlier()
+            self.id = self.earlier.id if self.earlier else secrets.token_hex(16)
         except BaseException:
             self.close()
             raise
@@ -98,11 +102,12 @@ class RunFolder:
             raise self._refusal(f"it has finished {done} rounds, more than federation.rounds")
         self.metrics = self._read_metrics(done)
         record = Record(
-            id=self.earlier.id if self.earlier else secrets.token_hex(16),
+            id=self.id,
             command=self.command,
             task=self.task,
             seed=self.seed,
             tokenizer=self.tokenizer.digests,
+            base=self.earlier.base if self.earlier else self._pin_base(),
             data=data,
             layout=layout,
         )
@@ -112,7 +117,7 @@ class RunFolder:
                 write_atomic(self.state / "tokenizer" / name, content)
         write_atomic(self.path / RECORD, record.model_dump_json(indent=1).encode())
         write_atomic(self.path / "metrics.jsonl", "".join(map(_line, self.metrics)).encode())
-        for name in ("model", "web"):  # drafts that a crash left behind
+        for name in ("model", "adapter", "web"):  # drafts that a crash left behind
             for draft in self.path.glob(f".{name}.{'[0-9a-f]' * 8}"):
                 shutil.rmtree(draft, ignore_errors=True)
         return record, checkpoint
@@ -155,7 +160,7 @@ class RunFolder:
         if not self.checkpoints.paths() and not any(
             (self.path / n).exists() for n in ("invite", "model")
         ):
-            self.tokenizer = resolve_tokenizer(self.task.tokenizer)
+            self._resolve()
             return None  # it never got going, so nothing can be lost
         changes = record.task.differences(self.task)
         if record.seed != self.seed:
@@ -165,7 +170,26 @@ class RunFolder:
         if changes:
             raise self._refusal("; ".join(changes))
         self.tokenizer = read_tokenizer(self.path, record.tokenizer)
+        self.base = base_in(self.path, record)
+        for name, path in self.base.items():
+            if pin(path) != record.base[name]:
+                raise DiscoError(
+                    f"{path} is not the file this run pinned. Restore it from a backup."
+                )
         return record
+
+    def _resolve(self) -> None:
+        self.tokenizer = resolve_tokenizer(self.task.tokenizer)
+        self.base = resolve_base(self.task, self.tokenizer)
+
+    def _pin_base(self) -> Pins:
+        """Copy the pretrained model in, so that the run outlives its source."""
+        copies = {name: self.state / "base" / name for name in self.base}
+        for name, copy in copies.items():
+            copy.parent.mkdir(exist_ok=True)
+            sync(Path(shutil.copyfile(self.base[name], copy)))
+        self.base = copies
+        return {name: pin(path) for name, path in copies.items()}
 
     def _read_metrics(self, done: int) -> list[RoundMetrics]:
         path = self.path / "metrics.jsonl"
@@ -187,6 +211,10 @@ class RunFolder:
 
 def read_record(folder: Path) -> Record:
     return validate(Record, read_json(folder / RECORD, FORMAT_VERSION), str(folder / RECORD))
+
+
+def base_in(folder: Path, record: Record) -> Base:
+    return {name: folder / "state" / "base" / name for name in record.base}
 
 
 def read_tokenizer(folder: Path, digests: dict[str, str] | None = None) -> Tokenizer:

@@ -3,40 +3,38 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from disco_py.processes import answer_requests
 
+T = TypeVar("T")
+
 
 def _jobs() -> dict[str, Callable[..., Any]]:
-    from disco_py.data import reopen
+    from disco_py.data import Corpus, reopen
     from disco_py.participant.join import Participant, Terms
     from disco_py.participant.remote import Remote
-    from disco_py.protocol.layout import Vector
-    from disco_py.protocol.scores import Score
-    from disco_py.runs.folder import read_tokenizer
-    from disco_py.training.learner import Learner
+    from disco_py.runs.folder import base_in, read_record, read_tokenizer
+    from disco_py.training.learner import Learner, Setting, make_learner
 
     logging.getLogger("disco_py.participant").setLevel(logging.ERROR)  # the aggregator says it all
     compute = ThreadPoolExecutor(1)
 
-    class TurnTaker(Learner):
+    def in_turn(function: Callable[..., T]) -> Callable[..., T]:
         """All torch work runs on one thread, at full speed and with one set of buffers."""
-
-        def __init__(self, *arguments: Any) -> None:
-            compute.submit(super().__init__, *arguments).result()
-
-        def train(
-            self, weights: Vector, round: int, go_on: Callable[[int], bool]
-        ) -> tuple[Vector, Score]:
-            return compute.submit(super().train, weights, round, go_on).result()
-
-        def judge(self, weights: Vector) -> tuple[Score, float]:
-            return compute.submit(super().judge, weights).result()
+        return lambda *arguments: compute.submit(function, *arguments).result()
 
     def run(invite: str, folder: str, device: str, clients: list[dict[str, Any]]) -> None:
         tokenizer = read_tokenizer(Path(folder))
+
+        def turn_taker(setting: Setting, corpus: Corpus) -> Learner:
+            own = replace(setting, ledger=Path(folder, "state", "privacy-ledger.json"))
+            learner = in_turn(make_learner)(own, corpus)
+            vars(learner).update(train=in_turn(learner.train), judge=in_turn(learner.judge))
+            return learner
+
         participants = [
             Participant(
                 Remote(invite),
@@ -45,7 +43,8 @@ def _jobs() -> dict[str, Callable[..., Any]]:
                 client["seed"],
                 device=device,
                 seats=Path(folder, "state", "seats"),
-                make_learner=TurnTaker,
+                make_learner=turn_taker,
+                base=base_in(Path(folder), read_record(Path(folder))),
             )
             for client in clients
         ]

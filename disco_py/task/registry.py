@@ -118,11 +118,17 @@ def _tasks_in(content: dict[str, Any], path: Path) -> list[Task]:
 
 def _task_in(content: object, path: Path, where: str) -> Task:
     task = validate(Task, content, where)
-    # A tokenizer folder is looked for beside the file first, so the two can be moved together.
-    beside = path.parent / task.tokenizer
-    if path.parent != Path() and os.path.isdir(beside):  # noqa: PTH112 (never raises)
-        return task.model_copy(update={"tokenizer": str(beside)})
-    return task
+    if path.parent == Path():
+        return task
+
+    def beside(reference: str) -> str:
+        """A folder is looked for beside the file first, so that the two can be moved together."""
+        folder = path.parent / reference
+        return str(folder) if os.path.isdir(folder) else reference  # noqa: PTH112 (never raises)
+
+    pretrained = task.model.pretrained and beside(task.model.pretrained)
+    model = task.model.model_copy(update={"pretrained": pretrained})
+    return task.model_copy(update={"tokenizer": beside(task.tokenizer), "model": model})
 
 
 def _assign(fields: dict[str, Any], assignment: str) -> None:

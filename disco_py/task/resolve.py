@@ -1,26 +1,14 @@
-"""From a tokenizer reference to its files.
-
-Only whoever starts a run resolves a reference. Participants are handed the resulting files, so a
-task never makes them read a path or call a host.
-"""
+"""From a tokenizer reference to its files."""
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
-from disco_py.errors import DiscoError, suggest
+from disco_py.errors import DiscoError
 from disco_py.task.bpe import demo_tokenizer
+from disco_py.task.hub import locate
 from disco_py.task.tokenizer import CONFIG_FILE, SPECIAL_TOKENS, VOCABULARY_FILE, Tokenizer
 
 DEMO = "builtin:demo"
-WELL_KNOWN = (
-    DEMO,
-    "openai-community/gpt2",
-    "distilbert/distilgpt2",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-)
-
 SOURCES = [
     VOCABULARY_FILE,
     CONFIG_FILE,
@@ -34,9 +22,8 @@ def resolve_tokenizer(reference: str) -> Tokenizer:
     """Load `builtin:demo`, a folder, or a Hub name with an optional `@revision`."""
     if reference == DEMO:
         return demo_tokenizer()
-    folder = Path(os.path.expanduser(reference))  # noqa: PTH111 (never raises)
     try:
-        folder = folder if os.path.isdir(folder) else _download(reference)  # noqa: PTH112
+        folder = locate(reference, SOURCES, others=(DEMO,))
         found = [name for name in SOURCES if (folder / name).is_file()]
         return _normalise({name: (folder / name).read_bytes() for name in found})
     except DiscoError as error:
@@ -76,29 +63,3 @@ def _special_tokens_elsewhere(files: dict[str, bytes]) -> dict[str, Any]:
 
 def _content(token: str | dict[str, str]) -> str:
     return token if isinstance(token, str) else token["content"]
-
-
-def _download(reference: str) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    repository, _, revision = reference.partition("@")
-    try:
-        with disable_progress_bars():
-            return Path(
-                snapshot_download(repository, revision=revision or None, allow_patterns=SOURCES)
-            )
-    except errors.RevisionNotFoundError:
-        raise DiscoError(f'the repository has no revision "{revision}".') from None
-    except errors.GatedRepoError:
-        raise DiscoError("it is gated. Accept its terms, then run `hf auth login`.") from None
-    except (OSError, errors.HFValidationError):
-        cause = "there is no such folder, and the Hugging Face Hub did not supply it."
-        raise DiscoError(f"{cause} {_nearest(repository)}") from None
-
-
-def _nearest(reference: str) -> str:
-    if reference in WELL_KNOWN:
-        return "Check the network connection."
-    beside = Path(reference[:200]).parent.glob(f"*/{VOCABULARY_FILE}")
-    return suggest(reference, [*WELL_KNOWN, *(str(file.parent) for file in beside)])

@@ -12,28 +12,58 @@ FORMAT_VERSION = 1
 
 
 class Preset(NamedTuple):
+    family: str
     layers: int
     heads: int
     width: int
 
 
 PRESETS = {
-    "gpt-nano": Preset(3, 3, 48),
-    "gpt-micro": Preset(4, 4, 128),
-    "gpt-mini": Preset(6, 6, 192),
-    "gpt2": Preset(12, 12, 768),
+    "gpt-nano": Preset("gpt2", 3, 3, 48),
+    "gpt-micro": Preset("gpt2", 4, 4, 128),
+    "gpt-mini": Preset("gpt2", 6, 6, 192),
+    "gpt2": Preset("gpt2", 12, 12, 768),
+    "llama-nano": Preset("llama", 3, 3, 48),
+    "llama-micro": Preset("llama", 4, 4, 128),
+    "llama-mini": Preset("llama", 6, 6, 192),
 }
+PresetName = Literal[
+    "gpt-nano", "gpt-micro", "gpt-mini", "gpt2", "llama-nano", "llama-micro", "llama-mini"
+]
+
+
+class LoraSpec(Section):
+    """Train a small adapter on each linear layer, and leave the pretrained weights as they are."""
+
+    rank: int = Field(default=32, ge=1, le=1024)
+    """Of each adapter. A round's traffic grows with it."""
 
 
 class ModelSpec(Section):
-    """The model that is trained."""
+    """The model that is trained: a preset, or a pretrained one."""
 
-    preset: Literal["gpt-nano", "gpt-micro", "gpt-mini", "gpt2"]
-    """Size of a GPT-2 style model trained from scratch."""
+    preset: PresetName | None = None
+    """Family and size of a model trained from scratch."""
+    pretrained: str | None = Field(default=None, min_length=1, max_length=1024)
+    """A GPT-2 or Llama model in safetensors: a Hub name with optional @revision, or a folder."""
+    lora: LoraSpec | None = None
+    """Without it, every weight of a pretrained model is trained."""
     context_length: int = Field(default=128, ge=2, le=8192)
     """Most tokens the model sees at once."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout during training."""
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.preset is None) == (self.pretrained is None):
+            raise ValueError('give either "preset" or "pretrained", and leave the other null.')
+        if self.lora and self.pretrained is None:
+            raise ValueError('"lora" adapts a pretrained model. A preset has nothing to adapt.')
+        return self
+
+    @property
+    def name(self) -> str:
+        return f"{self.preset or self.pretrained}{' + LoRA' * bool(self.lora)}"
 
 
 class TrainingSpec(Section):
@@ -48,9 +78,9 @@ class TrainingSpec(Section):
     optimizer: Literal["muon", "adamw"] = "muon"
     """muon: Muon on the hidden matrices and AdamW on the rest. adamw: AdamW on everything."""
     learning_rate: float | None = Field(default=None, gt=0, le=10)
-    """AdamW's peak rate. By default it is chosen for the optimizer and the model's width."""
+    """AdamW's peak rate. By default it is chosen to suit the model and the optimizer."""
     muon_learning_rate: float | None = Field(default=None, gt=0, le=10)
-    """Muon's peak rate. By default it is chosen for the model's width."""
+    """Muon's peak rate. By default it is chosen to suit the model."""
     weight_decay: float = Field(default=0.01, ge=0, le=10)
     """Decoupled weight decay on matrices."""
     warmup: float = Field(default=0.02, ge=0, le=1)
@@ -91,11 +121,24 @@ class FederationSpec(Section):
     """The most time for a round's training, or for any other of its phases."""
 
 
+class DpSpec(Section):
+    """Differential privacy for each row of each participant's data, by DP-SGD."""
+
+    epsilon: float = Field(gt=0, le=1000)
+    """What the whole run may spend. Smaller is more private, and learns less."""
+    delta: float = Field(default=1e-5, gt=0, lt=1)
+    """Should be well below one over the number of rows."""
+    clip_norm: float = Field(default=1.0, gt=0, le=1000)
+    """Largest norm of one row's gradient."""
+
+
 class PrivacySpec(Section):
     """What is hidden from whom."""
 
     secure_aggregation: bool = True
     """Mask what participants send, so that the aggregator learns only sums."""
+    dp: DpSpec | None = None
+    """Needs model.lora."""
 
 
 class Task(Section):
@@ -124,6 +167,15 @@ class Task(Section):
             raise ValueError(
                 f'federation.aggregation "{self.federation.aggregation}" compares single updates. '
                 'It needs privacy.secure_aggregation false and federation.updates "lossless".'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _dp_covers_every_trained_weight(self) -> Self:
+        if self.privacy.dp and not self.model.lora:
+            raise ValueError(
+                "privacy.dp needs model.pretrained with model.lora: only adapters have their "
+                "gradients taken row by row."
             )
         return self
 

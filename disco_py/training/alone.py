@@ -10,11 +10,12 @@ from disco_py.files import PathLike
 from disco_py.model.device import choose_hardware
 from disco_py.progress import Observer
 from disco_py.protocol.messages import Phase, RoundMetrics, Status
+from disco_py.protocol.scores import Score
 from disco_py.runs.checkpoints import Checkpoint
 from disco_py.runs.folder import Run, RunFolder
-from disco_py.runs.publish import publish
+from disco_py.runs.publish import check_publishable, publish
 from disco_py.task.registry import TaskLike, load_task
-from disco_py.training.learner import Learner
+from disco_py.training.learner import Learner, Setting, make_learner
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ def train(
     seed: int = 0,
     options: ReadOptions | None = None,
     device: str = "auto",
+    dp_budget: float | None = None,
     observer: Observer | None = None,
 ) -> Run:
     """Train alone, and write `out/<task id>/`. The same call resumes a run that was cut short."""
@@ -41,7 +43,9 @@ def train(
             public = open_data(eval_data, *reading).sample(
                 task.training.batch_size, task.training.eval_batches
             )
-        learner = Learner(task, folder.tokenizer, corpus, seed, hardware)
+        setting = Setting(task, folder.tokenizer, seed, hardware, folder.base, folder.id, dp_budget)
+        learner = make_learner(setting, corpus)
+        check_publishable(learner.model, task)
         layout = folder.earlier.layout if folder.earlier else learner.layout
         _, checkpoint = folder.begin(layout, [corpus.identity])
         log.info("Training on %s (%s).", corpus, hardware)
@@ -60,8 +64,9 @@ def train(
             weights, score = learner.train(weights, round, go_on)
             held_out, scored = map(learner.trainer.objective.score, (learner.held_out, public))
             moments = {k: v.cpu().numpy() for k, v in learner.trainer.optimizer.state().items()}
-            notes = {"place": learner.batches.place()}
+            notes = {"place": learner.place()}
             folder.checkpoints.stage(Checkpoint(round, {"weights": weights, **moments}, notes))
+            score = Score() if task.privacy.dp else score  # it counts steps
             metrics = RoundMetrics.of(round, time.monotonic() - started, score, held_out, scored)
             folder.commit(metrics)
             observer.round(task, metrics)

@@ -1,46 +1,85 @@
 """One party's model and data, a round at a time. `disco train` and `disco join` both drive this."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from disco_py.data import Corpus
+from disco_py.errors import DiscoError
+from disco_py.model.build import build_model, configure
 from disco_py.model.device import Hardware
 from disco_py.model.memory import check_memory
-from disco_py.model.store import Model, build_model
-from disco_py.model.weights import describe, get_weights, set_weights
+from disco_py.model.store import Model
 from disco_py.protocol.layout import Vector
 from disco_py.protocol.scores import Score
+from disco_py.task.base import Base
 from disco_py.task.schema import Task
 from disco_py.task.tokenizer import Tokenizer
 from disco_py.training.trainer import Trainer
 
 
+@dataclass(frozen=True)
+class Setting:
+    """All that a learner needs besides its data."""
+
+    task: Task
+    tokenizer: Tokenizer
+    seed: int
+    hardware: Hardware
+    base: Base = field(default_factory=dict)
+    run: str = ""
+    """The run's id. It and the fields below matter only under differential privacy."""
+    dp_budget: float | None = None
+    ledger: Path | None = None
+    """A simulation's own, in place of the user's."""
+
+
+def make_learner(setting: Setting, corpus: Corpus) -> "Learner":
+    if setting.task.privacy.dp is None:
+        return Learner(setting, corpus)
+    try:
+        from disco_py.privacy.learner import PrivateLearner
+    except ModuleNotFoundError as error:
+        raise DiscoError(
+            f"This task uses differential privacy, which needs {error.name}. "
+            "In the checkout, run: pip install '.[dp]'"
+        ) from None
+    return PrivateLearner(setting, corpus)
+
+
 class Learner:
-    def __init__(
-        self, task: Task, tokenizer: Tokenizer, corpus: Corpus, seed: int, hardware: Hardware
-    ) -> None:
-        check_memory(task, tokenizer.vocab_size, hardware)
-        self.spec, self.seed = task.training, seed
-        self.model = build_model(task.model, tokenizer)
-        self.layout = describe(self.model.module)
-        self.trainer = Trainer(self.model, task.training, task.total_steps, hardware)
-        self.corpus, held_out = corpus.split(seed)
+    def __init__(self, setting: Setting, corpus: Corpus) -> None:
+        task, tokenizer = setting.task, setting.tokenizer
+        config = configure(task.model, tokenizer, setting.base)
+        check_memory(task, config, setting.hardware)
+        self.spec, self.seed = task.training, setting.seed
+        self.model = build_model(task.model, tokenizer, base=setting.base)
+        self.layout = self.model.layout()
+        self.trainer = Trainer(self.model, task, setting.hardware)
+        self._take(corpus, setting)
+
+    def _take(self, corpus: Corpus, setting: Setting) -> None:
+        self.corpus, held_out = corpus.split(self.seed)
         size = self.spec.batch_size
         self.held_out = held_out.sample(size, self.spec.eval_batches) if held_out else []
         self.probe = self.corpus.sample(size, 1)
-        self.batches = self.corpus.batches(size, seed)
+        self.batches = self.corpus.batches(size, self.seed)
+
+    def place(self) -> dict[str, Any]:
+        return self.batches.place()
 
     def seek(self, place: Mapping[str, Any]) -> None:
-        """Go on in the data from a saved `batches.place()`."""
+        """Go on in the data from a saved `place`."""
         self.batches = self.corpus.batches(self.spec.batch_size, self.seed, place)
 
     def train(
         self, weights: Vector, round: int, go_on: Callable[[int], bool]
     ) -> tuple[Vector, Score]:
         """Train from `weights` in `round` (from 1). After each step, `go_on(steps)` can end it."""
-        set_weights(self.model.module, weights)
+        self.model.set_weights(weights)
         device, score = self.model.module.device, Score()
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed((self.seed * 1_000_003 + round) % 2**63)  # for dropout
@@ -49,10 +88,10 @@ class Learner:
                 score += self.trainer.step(self.batches, number)
                 if not go_on(step + 1):
                     break
-        return get_weights(self.model.module), score
+        return self.model.weights(), score
 
     def with_weights(self, weights: Vector) -> Model:
-        set_weights(self.model.module, weights)
+        self.model.set_weights(weights)
         return self.model
 
     def judge(self, weights: Vector) -> tuple[Score, float]:
@@ -60,6 +99,6 @@ class Learner:
 
         The second tells a damaged model from one that merely overfits.
         """
-        set_weights(self.model.module, weights)
+        self.model.set_weights(weights)
         objective = self.trainer.objective
         return objective.score(self.held_out), objective.score(self.probe).loss

@@ -38,7 +38,7 @@ class TiledCrossEntropy:
         # Past `width`, a column of ones meets each row's shift; the rest is alignment.
         self.head = weight.new_zeros(vocabulary, width + (2 if on_cpu else 8), dtype=dtype)
         self.head[:, width] = 1
-        self.buffer = self.head.new_empty(0)
+        self.buffer, self.copied = self.head.new_empty(0), False
 
     @torch.no_grad()
     def __call__(
@@ -50,10 +50,12 @@ class TiledCrossEntropy:
         gradient is computed.
         """
         centre = self.weight[:: max(1, len(self.weight) // 256)].mean(0)
-        for source, centred in zip(
-            self.weight.split(self.tile), self.head.split(self.tile), strict=True
-        ):
-            centred[:, : len(centre)] = source - centre
+        if self.weight.requires_grad or self.weight.grad is not None or not self.copied:
+            for source, centred in zip(
+                self.weight.split(self.tile), self.head.split(self.tile), strict=True
+            ):
+                centred[:, : len(centre)] = source - centre
+            self.copied = True  # a frozen head is copied once
         loss, grad = hidden.new_zeros(()), torch.zeros_like(hidden)
         chunks = math.ceil(len(hidden) / self.max_rows)
         for rows, wanted, out in zip(

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from disco_py.data import IGNORED, Batch
-from disco_py.errors import DiscoError
 from disco_py.model.device import Hardware
 from disco_py.protocol.scores import Score
+from disco_py.task.base import check_family
 from disco_py.training.loss import TiledCrossEntropy
 
 
@@ -22,12 +22,7 @@ class Objective:
     """Moves `module` to the hardware, and scores or back-propagates batches there."""
 
     def __init__(self, module: PreTrainedModel, hardware: Hardware) -> None:
-        if module.config.model_type not in ("gpt2", "llama"):
-            # Other families may scale or cap their logits after the head.
-            raise DiscoError(
-                f'Models of type "{module.config.model_type}" are not supported: '
-                "use the GPT-2 or the Llama family."
-            )
+        check_family(module.config.model_type)
         self.module, self.hardware = module.to(hardware.device), hardware
         self.head = TiledCrossEntropy(module.get_output_embeddings().weight, hardware.dtype)
 

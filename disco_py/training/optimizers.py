@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from disco_py.task.schema import TrainingSpec
+from disco_py.task.schema import Task, TrainingSpec
 
 # Short memories: every round replaces the weights that the moments were gathered at.
 MOMENTUM = 0.8
@@ -30,11 +30,17 @@ def rate_factor(spec: TrainingSpec, step: int, total_steps: int) -> float:
     return min(1.0, rise, fall)
 
 
-def peak_rates(spec: TrainingSpec, width: int) -> tuple[float, float]:
-    """AdamW's and Muon's rates. Wider models take smaller steps."""
-    narrowness = 48 / width
-    adamw = 1e-2 * narrowness**0.3 if spec.optimizer == "muon" else 3e-3 * narrowness**0.5
-    return spec.learning_rate or adamw, spec.muon_learning_rate or 0.03 * narrowness**0.3
+def peak_rates(task: Task, width: int) -> tuple[float, float]:
+    """AdamW's and Muon's rates. Wider models take smaller steps, and pretrained ones far smaller."""
+    spec, narrowness = task.training, 48 / width
+    if task.model.lora:
+        adamw, muon = 1e-3, 5e-3
+    elif task.model.pretrained:
+        adamw, muon = 2e-4, 2e-3
+    else:
+        adamw = 1e-2 * narrowness**0.3 if spec.optimizer == "muon" else 3e-3 * narrowness**0.5
+        muon = 0.03 * narrowness**0.3
+    return spec.learning_rate or adamw, spec.muon_learning_rate or muon
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -51,7 +57,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     gram, product = x @ x.mT, None
     for left in reversed(range(ITERATIONS)):
         step = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        step.diagonal(dim1=1, dim2=2).add_(a)
+        step = step + a * torch.eye(rows, device=x.device)
         product = step if product is None else step @ product
         if left:
             gram = step @ gram @ step
@@ -62,9 +68,10 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class Optimizer:
     """Both optimizers over one model. Their state lasts when the weights are replaced."""
 
-    def __init__(self, module: PreTrainedModel, spec: TrainingSpec, dtype: torch.dtype) -> None:
-        self.spec, self.dtype = spec, dtype
-        self.adamw_rate, self.muon_rate = peak_rates(spec, module.config.hidden_size)
+    def __init__(self, module: PreTrainedModel, task: Task, dtype: torch.dtype) -> None:
+        spec = self.spec = task.training
+        self.dtype = dtype
+        self.adamw_rate, self.muon_rate = peak_rates(task, module.config.hidden_size)
         # Matrices of one shape are orthogonalised together, each as [outputs, inputs].
         by_shape: dict[tuple[int, ...], list[tuple[Tensor, bool]]] = defaultdict(list)
         for layer in module.base_model.modules() if spec.optimizer == "muon" else ():

@@ -10,7 +10,7 @@ from disco_py.errors import DiscoError
 from disco_py.model.device import Hardware
 from disco_py.model.store import Model
 from disco_py.protocol.scores import Score
-from disco_py.task.schema import TrainingSpec
+from disco_py.task.schema import Task
 from disco_py.training.objective import Objective, trained_tokens
 from disco_py.training.optimizers import Optimizer, rate_factor
 
@@ -18,23 +18,21 @@ EAGER_ATTENTION_UP_TO = 512  # beyond it, the scores that eager attention keeps 
 
 
 class Trainer:
-    def __init__(
-        self, model: Model, spec: TrainingSpec, total_steps: int, hardware: Hardware
-    ) -> None:
-        self.model, self.spec, self.total_steps = model, spec, total_steps
+    def __init__(self, model: Model, task: Task, hardware: Hardware) -> None:
+        self.model, self.spec, self.total_steps = model, task.training, task.total_steps
         module = model.module
         self.objective = Objective(module, hardware)
-        self.optimizer = Optimizer(module, spec, hardware.dtype)
+        self.optimizer = Optimizer(module, task, hardware.dtype)
         on_cpu = hardware.device.type == "cpu"
         if on_cpu and hardware.dtype == torch.bfloat16:
             # The CPU's fused attention has a very slow backward pass in bfloat16.
-            eager = model.context_length <= EAGER_ATTENTION_UP_TO
+            eager = task.model.context_length <= EAGER_ATTENTION_UP_TO
             module.set_attn_implementation("eager" if eager else "sdpa")
         if on_cpu and isinstance(table := module.get_input_embeddings(), torch.nn.Embedding):
             # Add the few rows that were looked up to the gradient, not a whole table of zeros.
             table.sparse = True
         # All gradients are views of one vector, so clipping and clearing are one operation each.
-        parameters = [p for p in module.parameters() if p.requires_grad]
+        parameters = list(model.trainable().values())
         sizes = [p.numel() for p in parameters]
         self.gradient = parameters[0].new_zeros(sum(sizes))
         for parameter, grad in zip(parameters, self.gradient.split(sizes), strict=True):
@@ -43,16 +41,20 @@ class Trainer:
     def step(self, batches: Iterator[Batch], number: int) -> Score:
         """Take optimizer step `number` of the run (from 0), and return the loss before it."""
         score = self.accumulate([next(batches) for _ in range(self.spec.gradient_accumulation)])
+        self.apply(number)
+        return score
+
+    def apply(self, number: int) -> None:
+        """Clip the gradient, and move the weights by it."""
         norm = math.sqrt(self.gradient.dot(self.gradient).item())
-        if not math.isfinite(norm + score.total):
+        if not math.isfinite(norm):
             raise DiscoError(
-                f"Training diverged at step {number + 1}: the loss is no longer finite. "
+                f"Training diverged at step {number + 1}: the gradient is no longer finite. "
                 "Lower training.learning_rate and training.muon_learning_rate."
             )
         if self.spec.clip_norm is not None and norm > self.spec.clip_norm:
             self.gradient *= self.spec.clip_norm / norm
         self.optimizer.step(rate_factor(self.spec, number, self.total_steps))
-        return score
 
     def accumulate(self, batches: list[Batch]) -> Score:
         """Set the gradient to that of the mean loss over all trained tokens in `batches`."""

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from disco_py.export.site import export_model
-from disco_py.model.store import build_model
+from disco_py.model.build import build_model
 from disco_py.task.bpe import demo_documents
 from disco_py.task.resolve import resolve_tokenizer
 from disco_py.task.schema import ModelSpec, Task

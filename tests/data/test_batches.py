@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from disco_py.data import cache, encode, reopen, stored
 from disco_py.errors import DiscoError
-from disco_py.model.store import build_model
+from disco_py.model.build import build_model
 from disco_py.task.schema import ModelSpec
 
 

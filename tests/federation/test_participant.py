@@ -12,10 +12,10 @@ from websockets.sync.server import serve as websocket_server
 
 import disco_py
 from disco_py.errors import DiscoError
-from disco_py.model.store import build_model
-from disco_py.model.weights import describe, get_weights
+from disco_py.model.build import build_model
 from disco_py.participant import remote
 from disco_py.participant.seat import Seat
+from disco_py.progress import describe_status
 from disco_py.protocol import messages as m
 from disco_py.protocol.frames import header
 from disco_py.protocol.scores import Score
@@ -26,7 +26,7 @@ from .world import LAYOUT, tiny_task
 
 @pytest.fixture(scope="module")
 def layout(tokenizer):
-    return describe(build_model(tiny_task().model, tokenizer).module)
+    return build_model(tiny_task().model, tokenizer).layout()
 
 
 @pytest.fixture
@@ -183,9 +183,20 @@ def test_it_outlives_its_aggregator_and_says_what_it_is_waiting_for(serve, layou
         other = Client(server.invite(), Still())
         result = joined.result(60)
     assert other.ended() is None
-    assert (get_weights(result.model.module) == other.party.model.weights).all()
+    assert (result.model.weights() == other.party.model.weights).all()
     assert result.after.loss < result.before.loss
     assert len(again.wait(timeout=60).metrics) == 4
+
+
+def test_it_says_when_its_own_minimum_keeps_it_out(impostor, texts):
+    class Watcher(disco_py.Observer):
+        def status(self, *state):
+            said.append(describe_status(*state))
+
+    said, status = [], m.Status(phase="training", round=0, present=3, awaited=2)
+    invite = impostor([tiny_task()], [tiny_task(), TRAIN[0], header(status), header(m.Done())])
+    disco_py.join(invite, texts[0], min_participants=4, observer=Watcher())
+    assert said == ["waiting for participants: 3 of 4 have joined"]
 
 
 class Still:

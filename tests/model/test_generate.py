@@ -5,8 +5,8 @@ import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from disco_py import DiscoError, generate, stream
+from disco_py.model.build import build_model
 from disco_py.model.generate import Sampling, _Decoder
-from disco_py.model.store import build_model
 from disco_py.task.schema import ModelSpec
 
 CONTEXT = 24

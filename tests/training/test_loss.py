@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from disco_py import load_task
+from disco_py.model.build import build_model
 from disco_py.model.device import choose_hardware
-from disco_py.model.store import build_model
-from disco_py.task.schema import ModelSpec, TrainingSpec
+from disco_py.task.schema import ModelSpec
 from disco_py.training.loss import TiledCrossEntropy
 from disco_py.training.trainer import Trainer
 
@@ -92,7 +93,7 @@ def test_a_step_has_the_loss_and_gradients_of_stock_transformers(
     expected = stock(torch.tensor(batch.input_ids), labels=torch.tensor(batch.labels))
     assert abs(expected.logits.mean() - offset) < 1
     expected.loss.backward()
-    score = Trainer(model, TrainingSpec(), 1, hardware).accumulate([batch])
+    score = Trainer(model, load_task("demo"), hardware).accumulate([batch])
     exact = hardware.dtype == torch.float32
     assert score.loss == pytest.approx(expected.loss.item(), abs=2e-5 if exact else 2e-3)
     for ours, theirs in zip(model.module.parameters(), stock.parameters(), strict=True):

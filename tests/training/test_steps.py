@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from disco_py import DiscoError
+from disco_py import DiscoError, load_task
 from disco_py.data import Batch
-from disco_py.model.store import build_model
+from disco_py.model.build import build_model
 from disco_py.task.schema import ModelSpec, TrainingSpec
 from disco_py.training.optimizers import MOMENTUM, orthogonalise, rate_factor
 from disco_py.training.trainer import Trainer
@@ -17,7 +17,8 @@ from disco_py.training.trainer import Trainer
 def trainer(tokenizer, exact):
     def make(**settings):
         model = build_model(ModelSpec(preset="gpt-nano", context_length=16), tokenizer)
-        return Trainer(model, TrainingSpec(**settings), 100, exact)
+        overrides = {"training": settings, "federation.rounds": 10}
+        return Trainer(model, load_task("wikitext", overrides=overrides), exact)
 
     return make
 

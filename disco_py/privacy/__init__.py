@@ -1,0 +1,1 @@
+"""Differential privacy for the rows of one participant, through Opacus (an extra)."""

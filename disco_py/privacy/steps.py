@@ -1,0 +1,64 @@
+"""DP-SGD: a Poisson sample of rows, each row's gradient clipped, and Gaussian noise on their sum.
+
+Sampling and noise come straight from the operating system. No seed reaches them.
+"""
+
+import os
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from opacus import GradSampleModule
+
+from disco_py.data.corpus import batched
+from disco_py.data.packing import IGNORED, Layout, Tokens
+from disco_py.training.trainer import Trainer
+
+
+def uniform(count: int) -> NDArray[np.float64]:
+    """Strictly between 0 and 1, from 52 random bits each."""
+    return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+def gaussian(count: int) -> torch.Tensor:
+    noise: torch.Tensor = torch.special.ndtri(torch.from_numpy(uniform(count)))
+    return noise
+
+
+class PrivateGradient:
+    """Fills a trainer's gradient, in place of `Trainer.accumulate`."""
+
+    def __init__(
+        self, trainer: Trainer, rows: Sequence[Tokens], layout: Layout, clip: float
+    ) -> None:
+        self.trainer, self.rows, self.layout, self.clip = trainer, rows, layout, clip
+        self.expected = trainer.spec.batch_size * trainer.spec.gradient_accumulation
+        self.rate = self.expected / len(rows)
+        self.parameters = list(trainer.model.trainable().values())
+        # It hooks the model's own layers, which from then on leave a `grad_sample` in training.
+        self.hooks = GradSampleModule(trainer.model.module, loss_reduction="sum")
+
+    def __call__(self, noise: float) -> None:
+        chosen = np.flatnonzero(uniform(len(self.rows)) < self.rate)
+        total = self.clipped_sum([self.rows[index] for index in chosen.tolist()])
+        noisy = total.cpu().double() + noise * self.clip * gaussian(len(total))
+        # By the expected size: the real one would tell of who was sampled.
+        self.trainer.gradient.copy_(noisy / self.expected)
+
+    def clipped_sum(self, rows: list[Tokens]) -> torch.Tensor:
+        """The sum of the gradients of each row's mean loss, each at most `clip` long."""
+        self.trainer.model.module.train()
+        total = torch.zeros_like(self.trainer.gradient)
+        for some in batched(sorted(rows, key=len), self.trainer.spec.batch_size):
+            batch = self.layout.batch([[row] for row in some])
+            with warnings.catch_warnings(action="ignore"):  # of hooks on layers with frozen inputs
+                self.trainer.objective.backward(batch, 1.0)
+            each = torch.cat([vars(p).pop("grad_sample").flatten(1) for p in self.parameters], 1)
+            for parameter in self.parameters:
+                vars(parameter)["grad_sample"] = None
+            each = each.float().nan_to_num_(0, 0, 0)  # no row may stand out by spoiling the sum
+            tokens = torch.tensor((batch.labels != IGNORED).sum(1), device=each.device)
+            total += (1 / torch.maximum(tokens, each.norm(dim=1) / self.clip)) @ each
+        return total
