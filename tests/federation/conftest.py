@@ -22,7 +22,7 @@ def serve(tmp_path, monkeypatch):
             (folder / name).write_text("{}")
 
     def start(*tasks, layout=LAYOUT, **options):
-        monkeypatch.setattr(Worker, "describe", lambda self, tokenizer: layout)
+        monkeypatch.setattr(Worker, "describe", lambda *arguments: layout)
         server = disco_py.serve(list(tasks or [tiny_task()]), tmp_path, **{"port": 0, **options})
         return servers.enter_context(server)
 

@@ -1,6 +1,7 @@
 """Only the invited get in."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -102,6 +103,14 @@ def test_revoking_the_open_invitation_leaves_the_named_ones(serve, tmp_path):
     disco_py.revoke_invitation(tmp_path, "open")
     assert "revoked" in Client(server.invite()).ended()
     assert [client.ended() for client in list(map(Client, invites))] == [None, None]
+
+
+def test_invitations_stay_the_servers_own_whoever_edits_them(serve, tmp_path):
+    serve().close()
+    owner = os.geteuid() or 12345  # root stands in for an operator under sudo
+    os.chown(tmp_path / "tiny/state", owner, -1)
+    disco_py.issue_invitation(tmp_path, "a")
+    assert (tmp_path / "tiny/state/invitations.json").stat().st_uid == owner
 
 
 def test_a_damaged_list_of_invitations_stops_the_task_and_admits_no_stranger(serve, tmp_path):

@@ -56,6 +56,7 @@ def test_kill_9_resumes_with_the_same_invitations_outer_state_and_metrics(
         eventually(lambda server=server: server.text.count("tokens/s") >= 2)
         assert not any("torch" in part.path for part in psutil.Process(server.pid).memory_maps())
         server.kill()
+        server.wait()
         assert all("No connection" in client.ended() for client in clients)
         assert latest(tmp_path).round >= len(kept) + server.text.count("tokens/s")
         kept = lines(tmp_path)[: latest(tmp_path).round]

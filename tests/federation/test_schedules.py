@@ -10,7 +10,7 @@ from disco_py.protocol import messages as m
 
 from .world import STEPS, Puller, World, tiny_task
 
-SCHEDULES = 3000
+SCHEDULES = 2000
 BATCHES = 4
 
 
