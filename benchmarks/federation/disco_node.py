@@ -18,6 +18,7 @@ from disco_py.progress import Observer
 from disco_py.protocol import messages as m
 from disco_py.protocol.invitation import Invitation
 from disco_py.protocol.layout import Layout, TensorInfo
+from disco_py.protocol.recycling import empty_vector
 from disco_py.protocol.scores import Score
 from disco_py.task.schema import Task
 
@@ -110,7 +111,7 @@ class Idler:
     def train(self, weights, round, go_on):
         if self.gate:
             self.gate.wait()
-        return perturb(weights, self.update), Score(5000.0, 1000)
+        return perturb(weights, self.update, empty_vector(len(weights))), Score(5000.0, 1000)
 
     def judge(self, weights):
         return Score(500.0, 100), 5.0

@@ -1,9 +1,9 @@
 """Rounds with random updates and no training: their time, and the server's peak memory.
 
     python -m benchmarks.federation.empty --model 2.5M --participants 16 --rounds 12
-    python -m benchmarks.federation.empty --model 82M --participants 2 --rounds 4
+    python -m benchmarks.federation.empty --model 82M --participants 2 --rounds 6
 
-Each participant is a process. The first round is a warm-up, and the median of the rest counts.
+Each participant is a process. Two rounds are a warm-up, and the median of the rest counts.
 Our aggregator checks every update and writes every checkpoint through to the disk; Flower's does
 neither. `--model gpt2` is a real task of about the larger size, for our side only: its memory
 includes the torch worker that describes the model at the start and exports it at the end.
@@ -13,7 +13,7 @@ import argparse
 import statistics
 from itertools import pairwise
 
-from .harness import Federation, PeakMemory, show
+from .harness import FLOWERS, Federation, PeakMemory, show
 from .synthetic import MODELS
 
 SETTINGS = {
@@ -33,8 +33,8 @@ def idle_task(rounds, minimum, updates, secure_aggregation):
 
 
 def measure(name, model, participants, rounds):
-    with Federation("flower" if name == "flower" else "disco", participants) as federation:
-        if name == "flower":
+    with Federation(name, participants) as federation:
+        if name in FLOWERS:
             job = {"rounds": rounds}
         else:
             task = idle_task(rounds, participants, **SETTINGS[name])
@@ -47,7 +47,7 @@ def measure(name, model, participants, rounds):
             federation.start("idler", index=index, **address)
         ends = [server.expect("round")["time"] for _ in range(rounds)]
         server.expect("done")
-        seconds = [round(later - earlier, 4) for earlier, later in pairwise(ends)]
+        seconds = [round(later - earlier, 4) for earlier, later in pairwise(ends[1:])]
         return {"seconds": statistics.median(seconds), "each": seconds, "peak_mib": memory.read()}
 
 
@@ -56,11 +56,12 @@ def main():
     parser.add_argument("--model", choices=[*MODELS, "gpt2"], default="2.5M")
     parser.add_argument("--participants", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=12)
-    systems = ["flower", *SETTINGS]
-    parser.add_argument("--systems", nargs="+", choices=systems, default=systems)
+    parser.add_argument(
+        "--systems", nargs="+", choices=[*FLOWERS, *SETTINGS], default=["flower", *SETTINGS]
+    )
     args = parser.parse_args()
-    if args.rounds < 2 or (args.model not in MODELS and "flower" in args.systems):
-        parser.error("it needs 2 rounds or more, and --model gpt2 needs --systems without flower")
+    if args.rounds < 3 or (args.model not in MODELS and FLOWERS.keys() & args.systems):
+        parser.error("it needs 3 rounds or more, and --model gpt2 needs --systems without flower")
     results = {
         name: measure(name, args.model, args.participants, args.rounds) for name in args.systems
     }

@@ -84,7 +84,7 @@ def trainer(port, folder, index, steps, learning_rate):
 
 def idler(port, index):
     update = noise(index, sys.maxsize)
-    _take_part(port, lambda weights: [perturb(array, update) for array in weights])
+    _take_part(port, lambda weights: [perturb(a, update, a.reshape(-1)) for a in weights])
 
 
 def _take_part(port, fit):

@@ -18,10 +18,10 @@ from disco_py.files import cache_root
 ROOT = Path(__file__).parents[2]
 FLOWER = "1.42.0"
 # Flower copies whole models many times. It is fastest when glibc never gives memory back.
+NO_MMAP = {"MALLOC_MMAP_MAX_": "0"}
+FASTEST = {**NO_MMAP, "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"}
+FLOWERS = {"flower": FASTEST, "flower-no-mmap": NO_MMAP}
 FLOWER_SETTINGS = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "MALLOC_ARENA_MAX": "1",
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_LOG_LEVEL": "ERROR",
@@ -75,12 +75,13 @@ class Federation(ExitStack):
 
     def __init__(self, system, participants):
         super().__init__()
-        self.module, self.nodes = f"{system}_node", []
+        flower = system in FLOWERS
+        self.module, self.nodes = "flower_node" if flower else "disco_node", []
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.python = peer_python() if system == "flower" else sys.executable
+        self.python = peer_python() if flower else sys.executable
         threads = max(1, len(os.sched_getaffinity(0)) // participants)
         self.environment = {
-            **(FLOWER_SETTINGS if system == "flower" else {}),
+            **(FLOWER_SETTINGS | FLOWERS[system] if flower else {}),
             "OMP_NUM_THREADS": str(threads),
             "DISCO_CACHE": str(self.folder / "cache"),
             "FLWR_HOME": str(self.folder / "flower"),

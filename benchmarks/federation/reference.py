@@ -19,9 +19,8 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from disco_py.data import open_data
+from disco_py.model.build import build_model
 from disco_py.model.device import choose_hardware
-from disco_py.model.store import build_model
-from disco_py.model.weights import set_weights
 from disco_py.runs.checkpoints import read_checkpoint
 from disco_py.task.registry import load_task
 from disco_py.task.resolve import resolve_tokenizer
@@ -44,7 +43,8 @@ class Job:
         }
         self.task = load_task("wikitext", overrides=overrides)
         self.tokenizer = resolve_tokenizer(self.task.tokenizer)
-        self.module = build_model(self.task.model, self.tokenizer).module
+        self.model = build_model(self.task.model, self.tokenizer)
+        self.module = self.model.module
         self.module.config.save_pretrained(folder)
         np.savez(folder / "start.npz", *(p.detach().numpy() for p in self.module.parameters()))
         self.quarters = [folder / f"quarter-{index}.txt" for index in range(PARTICIPANTS)]
@@ -62,7 +62,7 @@ class Job:
         return open_data(path, self.task.data, self.tokenizer, self.task.model.context_length)
 
     def loss(self, weights, batches):
-        set_weights(self.module, weights)
+        self.model.set_weights(weights)
         return Objective(self.module, choose_hardware("cpu", "float32")).score(batches).loss
 
     def run(self, system):

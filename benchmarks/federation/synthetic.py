@@ -27,9 +27,9 @@ def noise(seed, size):
     return 1e-3 * np.random.default_rng(seed).standard_normal(min(size, 2**20 + 7), np.float32)
 
 
-def perturb(weights, update):
-    """New weights, as training would give."""
-    old, new = weights.reshape(-1), np.empty(weights.size, np.float32)
+def perturb(weights, update, new):
+    """Fill the vector `new` with changed weights, as training would."""
+    old = weights.reshape(-1)
     for start in range(0, len(old), len(update)):
         part = slice(start, start + len(update))
         np.add(old[part], update[: len(old[part])], out=new[part])
