@@ -62,7 +62,7 @@ def add_dp_budget(parser: argparse.ArgumentParser) -> None:
         "--dp-budget",
         type=float,
         metavar="EPSILON",
-        help="the most this data may spend in all runs together (default: its first task's epsilon)",
+        help="the most this data may spend over all runs (default: its first task's epsilon)",
     )
 
 

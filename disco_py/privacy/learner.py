@@ -15,7 +15,7 @@ from disco_py.privacy.ledger import Ledger, Spending, default_ledger, noise_for
 from disco_py.privacy.steps import PrivateGradient
 from disco_py.protocol.layout import Vector
 from disco_py.protocol.scores import Score
-from disco_py.training.learner import Learner, Setting
+from disco_py.training.learner import Learner, Setting, in_turn
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ class PrivateLearner(Learner):
         expected = self.spec.batch_size * self.spec.gradient_accumulation
         if len(trained) < expected:
             raise DiscoError(
-                f"Differential privacy protects rows, and a step takes {expected} of them, but this "
-                f"data has {len(trained)} to train on. A text file is one row: use JSONL or CSV."
+                f"Differential privacy protects rows, and a step takes {expected} of them, but "
+                f"this data has {len(trained)}. A text file is one row: use JSONL or CSV."
             )
         size = self.spec.batch_size
         samples = batched(held[: size * self.spec.eval_batches], size)
@@ -67,6 +67,7 @@ class PrivateLearner(Learner):
     def seek(self, place: Mapping[str, Any]) -> None:
         pass
 
+    @in_turn
     def train(
         self, weights: Vector, round: int, go_on: Callable[[int], bool]
     ) -> tuple[Vector, Score]:
@@ -89,6 +90,7 @@ class PrivateLearner(Learner):
             )
         return self.model.weights(), Score(0.0, max(1, taken))
 
+    @in_turn
     def judge(self, weights: Vector) -> tuple[Score, float]:
         """For this party's own eyes. The protocol sends none of it."""
         self.model.set_weights(weights)

@@ -86,7 +86,7 @@ class Ledger:
     def __init__(
         self, path: Path, run: str, origins: Sequence[str], spec: DpSpec, budget: float | None
     ) -> None:
-        """A dataset's budget is that of the first task it met. Only its owner's `budget` moves it."""
+        """A dataset's budget is that of its first task. Only its owner's `budget` moves it."""
         if budget is not None and not 0 < budget < math.inf:
             raise DiscoError(f"The privacy budget must be above 0, not {budget}.")
         self.path = path

@@ -14,6 +14,7 @@ from opacus import GradSampleModule
 
 from disco_py.data.corpus import batched
 from disco_py.data.packing import IGNORED, Layout, Tokens
+from disco_py.training.objective import tensors
 from disco_py.training.trainer import Trainer
 
 
@@ -54,7 +55,7 @@ class PrivateGradient:
         for some in batched(sorted(rows, key=len), self.trainer.spec.batch_size):
             batch = self.layout.batch([[row] for row in some])
             with warnings.catch_warnings(action="ignore"):  # of hooks on layers with frozen inputs
-                self.trainer.objective.backward(batch, 1.0)
+                self.trainer.objective.backward(*tensors(batch, total.device), total.new_ones(()))
             each = torch.cat([vars(p).pop("grad_sample").flatten(1) for p in self.parameters], 1)
             for parameter in self.parameters:
                 vars(parameter)["grad_sample"] = None

@@ -1,9 +1,11 @@
 """One party's model and data, a round at a time. `disco train` and `disco join` both drive this."""
 
+import functools
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -19,6 +21,21 @@ from disco_py.task.base import Base
 from disco_py.task.schema import Task
 from disco_py.task.tokenizer import Tokenizer
 from disco_py.training.trainer import Trainer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_TURN = threading.RLock()
+
+
+def in_turn(method: Callable[P, T]) -> Callable[P, T]:
+    """Learners on threads of one process share its cores and random generator in turn."""
+
+    @functools.wraps(method)
+    def locked(*arguments: P.args, **named: P.kwargs) -> T:
+        with _TURN:
+            return method(*arguments, **named)
+
+    return locked
 
 
 @dataclass(frozen=True)
@@ -51,6 +68,7 @@ def make_learner(setting: Setting, corpus: Corpus) -> "Learner":
 
 
 class Learner:
+    @in_turn
     def __init__(self, setting: Setting, corpus: Corpus) -> None:
         task, tokenizer = setting.task, setting.tokenizer
         config = configure(task.model, tokenizer, setting.base)
@@ -75,6 +93,7 @@ class Learner:
         """Go on in the data from a saved `place`."""
         self.batches = self.corpus.batches(self.spec.batch_size, self.seed, place)
 
+    @in_turn
     def train(
         self, weights: Vector, round: int, go_on: Callable[[int], bool]
     ) -> tuple[Vector, Score]:
@@ -94,6 +113,7 @@ class Learner:
         self.model.set_weights(weights)
         return self.model
 
+    @in_turn
     def judge(self, weights: Vector) -> tuple[Score, float]:
         """The score on held-out data, and the loss on a fixed batch of the training data.
 

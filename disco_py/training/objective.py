@@ -18,6 +18,11 @@ def trained_tokens(batch: Batch) -> int:
     return int(np.count_nonzero(batch.labels[:, 1:] != IGNORED))
 
 
+def tensors(batch: Batch, device: torch.device | None = None) -> list[Tensor]:
+    arrays = (batch.input_ids, batch.position_ids, batch.labels)
+    return [torch.tensor(array, device=device) for array in arrays]
+
+
 class Objective:
     """Moves `module` to the hardware, and scores or back-propagates batches there."""
 
@@ -26,9 +31,9 @@ class Objective:
         self.module, self.hardware = module.to(hardware.device), hardware
         self.head = TiledCrossEntropy(module.get_output_embeddings().weight, hardware.dtype)
 
-    def backward(self, batch: Batch, scale: float) -> Tensor:
+    def backward(self, ids: Tensor, positions: Tensor, labels: Tensor, scale: Tensor) -> Tensor:
         """Add the gradient of `scale` times the summed loss to the weights' `grad`."""
-        hidden, targets = self._predictions(batch)
+        hidden, targets = self._predictions(ids, positions, labels)
         loss, grad = self.head(hidden, targets, scale)
         hidden.backward(grad)
         return loss
@@ -38,24 +43,18 @@ class Objective:
         self.module.eval()
         score = Score()
         for batch in filter(trained_tokens, batches):
-            hidden, targets = self._predictions(batch)
-            score += Score(self.head(hidden, targets)[0].item(), len(targets))
+            predictions = self._predictions(*tensors(batch, self.hardware.device))
+            score += Score(self.head(*predictions)[0].item(), trained_tokens(batch))
         return score
 
-    def _predictions(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The hidden state before each trained token, and that token."""
-        rows, columns = np.nonzero(batch.labels[:, 1:] != IGNORED)
-        width = batch.labels.shape[1]
-        ids, positions, places, targets = (
-            torch.tensor(array, device=self.hardware.device)
-            for array in (
-                batch.input_ids,
-                batch.position_ids,
-                rows * width + columns,
-                batch.labels[rows, columns + 1],
-            )
-        )
+    def _predictions(self, ids: Tensor, positions: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden state before each token, and that token's label."""
         with self.hardware.autocast():
             # Positions keep packed examples apart only with no cache and no attention mask.
             output = self.module.base_model(input_ids=ids, position_ids=positions, use_cache=False)
-        return output.last_hidden_state.flatten(0, 1).index_select(0, places).float(), targets
+        hidden = output.last_hidden_state.flatten(0, 1).float()
+        targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+        if hidden.is_cuda:  # shapes must not depend on the data there, and spare rows cost little
+            return hidden, targets
+        trained = (targets != IGNORED).nonzero()[:, 0]
+        return hidden.index_select(0, trained), targets[trained]

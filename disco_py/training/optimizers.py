@@ -31,12 +31,12 @@ def rate_factor(spec: TrainingSpec, step: int, total_steps: int) -> float:
 
 
 def peak_rates(task: Task, width: int) -> tuple[float, float]:
-    """AdamW's and Muon's rates. Wider models take smaller steps, and pretrained ones far smaller."""
+    """AdamW's and Muon's rates. Wider models take smaller steps."""
     spec, narrowness = task.training, 48 / width
     if task.model.lora:
-        adamw, muon = 1e-3, 5e-3
+        adamw, muon = 3e-3, 2e-2
     elif task.model.pretrained:
-        adamw, muon = 2e-4, 2e-3
+        adamw, muon = 3e-4, 5e-3
     else:
         adamw = 1e-2 * narrowness**0.3 if spec.optimizer == "muon" else 3e-3 * narrowness**0.5
         muon = 0.03 * narrowness**0.3
@@ -91,10 +91,11 @@ class Optimizer:
             ],
             betas=BETAS,
             fused=True,
+            capturable=module.device.type == "cuda",
         )
 
     @torch.no_grad()
-    def step(self, factor: float) -> None:
+    def step(self, factor: Tensor) -> None:
         """One step at `factor` times the peak rates."""
         for group in self.adamw.param_groups:
             group["lr"] = factor * self.adamw_rate
@@ -109,8 +110,8 @@ class Optimizer:
             updates = _turned(orthogonalise(_turned(nesterov, tall)), tall).float()
             weights = [_turned(weight, flip) for weight, flip in members]
             torch._foreach_mul_(weights, 1 - rate * self.spec.weight_decay)
-            scale = math.sqrt(max(1, outputs / inputs))
-            torch._foreach_add_(weights, updates.unbind(), alpha=-rate * scale)
+            updates *= -rate * math.sqrt(max(1, outputs / inputs))
+            torch._foreach_add_(weights, updates.unbind())
 
     def state(self) -> dict[str, Tensor]:
         """The moments by name, to be saved."""

@@ -1,6 +1,5 @@
 """Local steps: one model, its optimizers and a stream of batches."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -11,8 +10,9 @@ from disco_py.model.device import Hardware
 from disco_py.model.store import Model
 from disco_py.protocol.scores import Score
 from disco_py.task.schema import Task
-from disco_py.training.objective import Objective, trained_tokens
+from disco_py.training.objective import Objective, tensors, trained_tokens
 from disco_py.training.optimizers import Optimizer, rate_factor
+from disco_py.training.replay import Replayed
 
 EAGER_ATTENTION_UP_TO = 512  # beyond it, the scores that eager attention keeps cost too much memory
 
@@ -23,6 +23,8 @@ class Trainer:
         module = model.module
         self.objective = Objective(module, hardware)
         self.optimizer = Optimizer(module, task, hardware.dtype)
+        self._backward = Replayed(self.objective.backward, hardware.device)
+        self._update = Replayed(self._clip_and_step, hardware.device)
         on_cpu = hardware.device.type == "cpu"
         if on_cpu and hardware.dtype == torch.bfloat16:
             # The CPU's fused attention has a very slow backward pass in bfloat16.
@@ -46,15 +48,11 @@ class Trainer:
 
     def apply(self, number: int) -> None:
         """Clip the gradient, and move the weights by it."""
-        norm = math.sqrt(self.gradient.dot(self.gradient).item())
-        if not math.isfinite(norm):
+        if not self._update(torch.tensor(rate_factor(self.spec, number, self.total_steps))):
             raise DiscoError(
                 f"Training diverged at step {number + 1}: the gradient is no longer finite. "
                 "Lower training.learning_rate and training.muon_learning_rate."
             )
-        if self.spec.clip_norm is not None and norm > self.spec.clip_norm:
-            self.gradient *= self.spec.clip_norm / norm
-        self.optimizer.step(rate_factor(self.spec, number, self.total_steps))
 
     def accumulate(self, batches: list[Batch]) -> Score:
         """Set the gradient to that of the mean loss over all trained tokens in `batches`."""
@@ -62,5 +60,15 @@ class Trainer:
             self.model.module.train()
         self.gradient.zero_()
         tokens = sum(map(trained_tokens, batches))
-        losses = [self.objective.backward(b, 1 / tokens) for b in filter(trained_tokens, batches)]
+        losses = [
+            self._backward(*tensors(batch), torch.tensor(1 / tokens))
+            for batch in filter(trained_tokens, batches)
+        ]
         return Score(float(sum(losses)), tokens)
+
+    def _clip_and_step(self, factor: torch.Tensor) -> torch.Tensor:
+        norm = self.gradient.dot(self.gradient).sqrt()
+        if self.spec.clip_norm is not None:
+            self.gradient *= (self.spec.clip_norm / norm).clamp_max(1)
+        self.optimizer.step(factor)
+        return norm.isfinite()

@@ -78,7 +78,7 @@ def test_muon_steps_as_torchs_own_does(trainer):
         ours.gradient.normal_()
         for twin, weight in zip(linear, weights, strict=True):
             twin.grad = weight.grad.T.clone()
-        ours.optimizer.step(1.0)
+        ours.optimizer.step(ours.gradient.new_ones(()))
         theirs.step()
     for twin, weight, start in zip(linear, weights, starts, strict=True):
         assert (twin.T - weight).norm() < 0.05 * (weight - start).norm()
@@ -99,3 +99,18 @@ def test_divergence_is_an_error_that_says_what_to_change(trainer, random_batch):
     each.model.module.transformer.ln_f.bias.data[0] = torch.nan
     with pytest.raises(DiscoError, match=r"diverged.*learning_rate"):
         each.step(iter([random_batch(2, 16, 2000)]), 0)
+
+
+def test_later_steps_are_those_of_a_trainer_that_never_replays(trainer, random_batch, monkeypatch):
+    """On CUDA they are replayed from a graph. Half of these batches hold two examples a row."""
+    batches = [random_batch(2, 16, 2000, seed=seed) for seed in range(8)]
+    for batch in batches[1::2]:
+        batch.position_ids[:, 9:] = np.arange(7)
+
+    def losses():
+        each, stream = trainer(), iter(batches)
+        return [each.step(stream, number).loss for number in range(8)]
+
+    replayed = losses()
+    monkeypatch.setattr("disco_py.training.replay.MAX_GRAPHS", 0)
+    assert replayed == pytest.approx(losses(), abs=1e-4)
