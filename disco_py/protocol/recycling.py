@@ -35,5 +35,10 @@ def empty_bytes(size: int) -> NDArray[np.uint8]:
     return lent
 
 
+def release() -> None:
+    """Give the spare memory back, once there are no more rounds."""
+    _spare.clear()
+
+
 def empty_vector(length: int) -> NDArray[np.float32]:
     return empty_bytes(4 * length).view(np.float32)
