@@ -31,8 +31,9 @@ def draw(results, path):
             rounds = results[system]["rounds"]
             costs, losses = [r[cost] / unit for r in rounds], [r["loss"] for r in rounds]
             axes.plot(costs, losses, "o-", color=colour, markersize=3, linewidth=1.8)
-            label = {"xytext": (8, -3), "textcoords": "offset points", "weight": "bold"}
+            label = {"xytext": (-5, 7), "textcoords": "offset points", "weight": "bold"}
             axes.annotate(name, (costs[0], losses[0]), color=colour, **label)
+    by_time.margins(y=0.12)
     by_time.set(xlabel="Training time (seconds)", ylabel="Test loss", xlim=0)
     by_bytes.set(xlabel="Traffic, up and down (MB, log scale)", xscale="log")
     by_bytes.xaxis.set_major_formatter("{x:,.0f}")
