@@ -34,7 +34,7 @@ TF := .venv-tensorflow
 $(TF)/installed: pyproject.toml constraints.txt | setup
 	test -x $(TF)/bin/pip || $(PYTHON) -m venv $(TF)
 	grep -E '^(torch|transformers|playwright)==' constraints.txt > $(TF)/constraints.txt
-	$(TF)/bin/pip install --quiet --no-compile --constraint $(TF)/constraints.txt \
+	$(TF)/bin/pip install --quiet --constraint $(TF)/constraints.txt \
 		--editable '.[tensorflow]' hypothesis playwright pytest
 	touch $@
 

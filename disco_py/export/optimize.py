@@ -22,7 +22,7 @@ ELEMENTWISE = {"AddV2", "Sub", "Mul", "RealDiv", "Neg", "Rsqrt", "Sigmoid", "Tan
 
 
 def optimize(graph: Graph) -> Graph:
-    graph = _rewrite(graph, [_fuse_gelu])
+    graph = _rewrite(graph, [_fuse_gelu, _group_queries])
     graph = _rewrite(graph, [_share_tied_table(graph), _square, _merge_reshapes, _delay_reshape])
     graph = _rewrite(graph, [_only_last_row(graph), _merge_reshapes])
     return _rewrite(graph, [_fold_transpose, _transposed_operand, _times_one])
@@ -75,6 +75,47 @@ def _equal(a: Node, b: Node) -> bool:
     if a is b or not a.inputs:
         return _signature(a) == _signature(b)
     return a.op == b.op and all(map(_equal, a.inputs, b.inputs))
+
+
+def _group_queries(node: Node) -> Node | None:
+    """Heads that share keys become more rows of one head, so the cache is not copied for each."""
+    match node:
+        case Node("BatchMatMulV2", (Node("Softmax", (Node("AddV2", (scaled, mask)),)), values)):
+            grouped = _grouped_attention(scaled, mask, _before_repeat(values))
+            return grouped and g.reshape(grouped, node.shape)
+    return None
+
+
+def _grouped_attention(scaled: Node, mask: Node, values: Node | None) -> Node | None:
+    match scaled:
+        case Node(
+            "Mul", (Node("BatchMatMulV2", (queries, Node("Transpose", (all_keys, _)))), scale)
+        ):
+            keys = _before_repeat(all_keys)
+        case _:
+            return None
+    if not (keys and values and scale.shape == () and mask.shape[:2] == (1, 1)):
+        return None
+    _, heads, tokens, width = queries.shape
+    group = int(heads) // int(keys.shape[1])
+    rows = f"{group}*{tokens}"
+    queries = g.reshape(queries, (*keys.shape[:2], rows, width))
+    scores = elementwise("Mul", g.matmul(queries, g.transpose(keys)), scale)
+    weights = elementwise(
+        "Softmax", elementwise("AddV2", scores, g.concat([mask] * group, 2, rows))
+    )
+    return g.matmul(weights, values)
+
+
+def _before_repeat(x: Node) -> Node | None:
+    """The input of Transformers' `repeat_kv`, if `x` is its output."""
+    match x:
+        case Node(
+            "Reshape", (Node("ConcatV2", (Node("Reshape", (source, _)) as first, *rest, _)), _)
+        ):
+            is_repeat = all(part is first for part in rest) and first.shape[2:3] == (1,)
+            return source if is_repeat and source.shape[2:] == x.shape[2:] else None
+    return None
 
 
 def _share_tied_table(graph: Graph) -> Rule:

@@ -54,8 +54,9 @@ def _apply(op: str, inputs: list[Array], attrs: Mapping[str, Any]) -> Array:
             return x.astype("f4" if attrs["DstT"] == "DT_FLOAT" else "i4")
         case "ConcatV2", [*parts, axis]:
             return np.concatenate(parts, int(axis))
-        case "Mean", [x, axes]:
-            return np.asarray(x.mean(tuple(axes), keepdims=attrs["keep_dims"]))
+        case (("Mean" | "Sum"), [x, axes]):
+            reduce = x.mean if op == "Mean" else x.sum
+            return np.asarray(reduce(tuple(axes), keepdims=attrs["keep_dims"]))
         case "Slice", [x, begin, size]:
             ends = (None if n == -1 else at + n for at, n in zip(begin, size, strict=True))
             return x[tuple(map(slice, begin, ends))]
@@ -82,7 +83,10 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "AddV2": np.add,
     "Cos": np.cos,
     "Erf": np.vectorize(math.erf),
+    "Exp": np.exp,
     "GatherV2": lambda table, ids, axis: table[(slice(None),) * int(axis) + (ids,)],
+    "Log": np.log,
+    "Maximum": np.maximum,
     "Mul": np.multiply,
     "Neg": np.negative,
     "Pow": np.power,
@@ -93,6 +97,7 @@ _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "Sin": np.sin,
     "Softmax": _softmax,
+    "Sqrt": np.sqrt,
     "Sub": np.subtract,
     "Tanh": np.tanh,
     "Transpose": np.transpose,

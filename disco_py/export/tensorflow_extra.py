@@ -8,6 +8,7 @@ from pathlib import Path
 
 from disco_py.errors import DiscoError
 from disco_py.export.layout import MODEL_FILE, shard_name
+from disco_py.export.tfjs import write_description
 
 MOST_PARAMETERS = 500e6
 """The weights are constants of one protocol buffer, which holds 2 GiB."""
@@ -34,14 +35,28 @@ def write_saved_model(source: Path, out: Path) -> None:
 
 
 def convert(source: Path, out: Path, dtype: str) -> None:
-    """Through a SavedModel and the official converter, whose shards then get our names."""
+    """Through a SavedModel and the official converter, and then named as our own graphs are."""
     _work("convert", source, out, dtype)
     description = json.loads((out / MODEL_FILE).read_bytes())
+    # The converter drops the name of any tensor that has the same shape as another. The outputs
+    # are then Identity, Identity_1 and so on, in the order of their names.
+    inputs, outputs = (
+        {info["name"]: info for info in description["signature"][side].values()}
+        for side in ("inputs", "outputs")
+    )
+    names = sorted(json.loads((source / MODEL_FILE).read_bytes())["signature"]["outputs"])
+    description["signature"] = {
+        "inputs": {name.removesuffix(":0"): info for name, info in inputs.items()},
+        "outputs": {
+            name: outputs[f"Identity_{index}:0" if index else "Identity:0"]
+            for index, name in enumerate(names)
+        },
+    }
     (group,) = description["weightsManifest"]
     for index, name in enumerate(group["paths"]):
         group["paths"][index] = shard_name(index, (out / name).read_bytes())
         (out / name).rename(out / group["paths"][index])
-    (out / MODEL_FILE).write_text(json.dumps(description))
+    write_description(description, out)
 
 
 def _work(command: str, source: Path, out: Path, dtype: str) -> None:

@@ -13,7 +13,8 @@ from playwright.sync_api import expect, sync_playwright
 from transformers import AutoModelForCausalLM
 
 from disco_py.export.site import export_model
-from disco_py.model.build import Model, build_model
+from disco_py.model.build import build_model
+from disco_py.model.store import Model
 from disco_py.task.schema import ModelSpec
 
 from .checks import ARCHITECTURES

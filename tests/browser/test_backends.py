@@ -121,8 +121,8 @@ def test_a_wrong_gpu_and_a_slow_one_give_way_to_wasm(
 
 
 def test_the_address_can_name_the_pages_backend(page, host, site):
-    page.goto(host(site) + "#backend=webgpu")
-    expect(page.locator("#about")).to_contain_text("WebGPU")
+    page.goto(host(site) + "#backend=webgl")
+    expect(page.locator("#about")).to_contain_text("WebGL")
 
 
 def test_weights_are_downloaded_once_and_a_new_export_evicts_the_old(

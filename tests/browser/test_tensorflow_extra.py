@@ -62,7 +62,8 @@ def test_a_converted_site_is_float16_by_default(lively_model, open_model, tmp_pa
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_tensorflowjs_reads_the_shards_that_we_write(dtype, lively_model, tmp_path):
+def test_tensorflowjs_reads_the_shards_that_we_write(dtype, lively_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDF_DISABLE_WELCOME_MESSAGE", "1")  # it takes pytest for a notebook
     from tensorflowjs.read_weights import read_weights
 
     site = export_model(lively_model, tmp_path / "site", dtype=dtype)

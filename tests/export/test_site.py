@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, MambaConfig, MistralConfig
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, MambaConfig, MistralConfig
 
 from disco_py.errors import DiscoError
 from disco_py.export.lower import TABLE
@@ -57,6 +57,14 @@ def test_gelu_new_becomes_the_same_graph_as_pytorchs_own(tokenizer, tmp_path):
         return [node["op"] for node in description(folder)["modelTopology"]["node"]]
 
     assert operations("gelu_new") == operations("gelu_pytorch_tanh")
+
+
+def test_heads_that_share_keys_read_the_cache_without_copying_it(tokenizer, tmp_path):
+    config = LlamaConfig(**SIZES, intermediate_size=8, num_key_value_heads=2)
+    site = export_model(Model(AutoModelForCausalLM.from_config(config), tokenizer), tmp_path / "s")
+    nodes = description(site)["modelTopology"]["node"]
+    readers = [node["op"] for node in nodes if any("present" in name for name in node["input"])]
+    assert readers == ["BatchMatMulV2"] * 2
 
 
 @pytest.mark.parametrize(

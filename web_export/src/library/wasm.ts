@@ -2,6 +2,7 @@
 
 import { getThreadsCount, setThreadsCount, setWasmPaths } from "@tensorflow/tfjs-backend-wasm";
 import * as tf from "@tensorflow/tfjs-core";
+import { speedUpArithmetic } from "./arithmetic";
 import { speedUpAttention } from "./attention";
 
 let started: Promise<number> | undefined;
@@ -24,6 +25,7 @@ async function start(threads: number): Promise<number> {
     );
   }
   speedUpAttention();
+  speedUpArithmetic();
   return getThreadsCount();
 }
 

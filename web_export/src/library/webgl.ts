@@ -15,7 +15,9 @@ interface Pool {
 
 export function releaseSpareMemory(): void {
   const backend = findBackend("webgl") as MathBackendWebGL;
-  for (const textures of Object.values((backend.getTextureManager() as unknown as Pool).freeTextures)) {
+  for (const textures of Object.values(
+    (backend.getTextureManager() as unknown as Pool).freeTextures,
+  )) {
     for (const { texture } of textures.splice(0)) backend.gpgpu.deleteMatrixTexture(texture);
   }
 }
