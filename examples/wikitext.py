@@ -54,9 +54,8 @@ def main() -> None:
             sites.submit(participant, invite, i) for i in range(args.participants)
         ):
             if (result := site.result()).after:
-                print(
-                    f"Held-out perplexity {result.before.perplexity:,.0f} -> {result.after.perplexity:,.0f}"
-                )
+                before, after = result.before.perplexity, result.after.perplexity
+                print(f"A participant's held-out perplexity: {before:,.0f} -> {after:,.0f}")
         run = server.wait()  # the aggregator has saved the model
 
     model = disco.load_model(run.model)

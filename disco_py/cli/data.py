@@ -1,7 +1,6 @@
 """`disco data`, `disco cache` and `disco tokenizer`, and the options for reading data."""
 
 import argparse
-import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,7 +26,7 @@ def register(commands: Commands) -> None:
         help=f"rows to show (default: {SHOWN}, or all with --json)",
     )
 
-    parser = add_command(commands, "cache", _cache, "list or clear the cache of tokenized data")
+    parser = add_command(commands, "cache", _cache, "list or clear cached tokens and models")
     parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
 
     group = commands.add_parser("tokenizer", help="train a tokenizer on public text")
@@ -102,8 +101,6 @@ def _data(args: argparse.Namespace) -> None:
     corpus = open_data(
         args.data, task.data, tokenizer, task.model.context_length, read_options(args)
     )
-    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may not have every character
-        sys.stdout.reconfigure(errors="backslashreplace")
     if args.json:
         for example in islice(corpus.examples(), args.limit):
             sys.stdout.writelines(show.json_line(example))
@@ -120,14 +117,22 @@ def _cache(args: argparse.Namespace) -> None:
 
     from disco_py.cli.console import say
     from disco_py.data import cache
+    from disco_py.files import cache_root
+    from disco_py.participant.pretrained import cached_files
 
     listings = cache.clear() if args.action == "clear" else cache.entries()
     if args.action == "list":
         for entry in listings:
             print(printable(f"{decimal(entry.size):>10}  {entry.tokens:>13,} tokens  {entry.name}"))
-    total = decimal(sum(entry.size for entry in listings))
+    models = cached_files()
+    total = decimal(sum(entry.size for entry in listings) + sum(models.values()))
+    for path, size in models.items():
+        if args.action == "clear":
+            path.unlink(missing_ok=True)
+        else:
+            print(f"{decimal(size):>10}  {'pretrained model':>20}  {path.name}")
     verb = "Removed {} from {}" if args.action == "clear" else "{} in {}"
-    say(verb.format(total, cache.folder()))
+    say(verb.format(total, cache_root()))
 
 
 def _train_tokenizer(args: argparse.Namespace) -> None:

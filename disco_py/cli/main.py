@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "run" not in args:
         parser.print_help()
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may not have every character
+        sys.stdout.reconfigure(errors="backslashreplace")
     _show_log()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

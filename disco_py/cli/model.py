@@ -24,6 +24,7 @@ def register(commands: Commands) -> None:
     evaluate.add_argument("--json", action="store_true", help="print loss, perplexity and tokens")
 
     generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--chat", action="store_true", help="ask it through its chat template")
     for flag, kind, text in (
         ("--max-new-tokens", int, "default: 100"),
         ("--temperature", float, "0 always takes the likeliest token (default: 0.8)"),
@@ -64,8 +65,8 @@ def _generate(args: argparse.Namespace) -> None:
     sampling = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     # A terminal gets the prompt too, and no control characters. A pipe gets the new text as it is.
     terminal = sys.stdout.isatty()
-    lead = args.prompt if terminal else ""
-    for piece in stream(args.model, args.prompt, device=args.device, **sampling):
+    lead = args.prompt if terminal and not args.chat else ""
+    for piece in stream(args.model, args.prompt, chat=args.chat, device=args.device, **sampling):
         print(printable(lead + piece) if terminal else piece, end="", flush=True)
         lead = ""
     print(printable(lead))

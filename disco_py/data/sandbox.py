@@ -40,6 +40,10 @@ class Sandbox:
         text, spans = self._call({"messages": messages, "trained": trained, "tools": tools})
         return text, spans
 
+    def render_prompt(self, messages: list[dict[str, Any]]) -> str:
+        """The chat so far, up to where the assistant's next turn begins."""
+        return str(self._call({"prompt": messages}))
+
     def _start(self) -> None:
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(

@@ -91,6 +91,9 @@ class Renderer:
         self.limit = OUTPUT
 
     def answer(self, request: dict[str, Any]) -> Any:
+        if self.chat and "prompt" in request:
+            variables = {"messages": request["prompt"], "add_generation_prompt": True}
+            return self._render("chat", self.chat["tokens"] | variables)
         if self.chat:
             return self._conversation(self.chat, **request)
         return {role: self._render(role, {"row": request, **request}) for role in self.templates}

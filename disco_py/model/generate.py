@@ -7,7 +7,7 @@ generation goes on at the cost of one prefill every half context.
 
 import math
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import overload
 
@@ -66,46 +66,71 @@ class Sampling:
 
 @overload
 def generate(
-    model: Model | PathLike, prompt: str, *, device: str = "auto", **sampling: float | None
+    model: Model | PathLike,
+    prompt: str,
+    *,
+    chat: bool = False,
+    device: str = "auto",
+    **sampling: float | None,
 ) -> str: ...
 @overload
 def generate(
-    model: Model | PathLike, prompt: list[str], *, device: str = "auto", **sampling: float | None
+    model: Model | PathLike,
+    prompt: list[str],
+    *,
+    chat: bool = False,
+    device: str = "auto",
+    **sampling: float | None,
 ) -> list[str]: ...
 def generate(
     model: Model | PathLike,
     prompt: str | list[str],
     *,
+    chat: bool = False,
     device: str = "auto",
     **sampling: float | None,
 ) -> str | list[str]:
     """The text that follows a prompt, or each of a list of prompts. `sampling` is as in `Sampling`.
 
     A list runs as one left-padded batch, and gives what each prompt would give alone.
+    With `chat`, a prompt is a user's turn in the model's chat template.
     """
     prompts = [prompt] if isinstance(prompt, str) else list(prompt)
     texts = [""] * len(prompts)
-    for row, piece in _pieces(model, prompts, device, sampling):
+    for row, piece in _pieces(model, prompts, chat, device, sampling):
         texts[row] += piece
     return texts[0] if isinstance(prompt, str) else texts
 
 
 def stream(
-    model: Model | PathLike, prompt: str, *, device: str = "auto", **sampling: float | None
+    model: Model | PathLike,
+    prompt: str,
+    *,
+    chat: bool = False,
+    device: str = "auto",
+    **sampling: float | None,
 ) -> Iterator[str]:
     """Yield `generate`'s text in pieces, none of which ends inside a character."""
-    return (piece for _, piece in _pieces(model, [prompt], device, sampling))
+    return (piece for _, piece in _pieces(model, [prompt], chat, device, sampling))
 
 
 def _pieces(
-    source: Model | PathLike, prompts: list[str], device: str, options: dict[str, float | None]
+    source: Model | PathLike,
+    prompts: list[str],
+    chat: bool,
+    device: str,
+    options: dict[str, float | None],
 ) -> Iterator[tuple[int, str]]:
     sampling = Sampling(**options)  # type: ignore[arg-type]
     model = load_model(source)
     model.module.to(choose_hardware(device).device).eval()
     tokenizer = model.tokenizer
     start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
-    ids = [tokenizer.encode(prompt) or [start] for prompt in prompts]
+    encode = _chat_encoder(tokenizer) if chat else tokenizer.encode
+    try:
+        ids = [encode(prompt) or [start] for prompt in prompts]
+    except (TypeError, UnicodeError):
+        raise DiscoError("A prompt must be text, in valid Unicode.") from None
     decoders = [_Decoder(tokenizer, row) for row in ids]
     for row, token in _tokens(model, ids, sampling):
         if piece := decoders[row].add(token):
@@ -113,6 +138,21 @@ def _pieces(
     for row, decoder in enumerate(decoders):
         if piece := decoder.rest():
             yield row, piece
+
+
+def _chat_encoder(tokenizer: Tokenizer) -> Callable[[str], list[int]]:
+    from disco_py.data.chat import sandbox
+    from disco_py.task.data import DataSpec
+
+    if not tokenizer.chat_template:
+        raise DiscoError("This model has no chat template. Prompt it without --chat.")
+    template = sandbox(DataSpec(), tokenizer)
+
+    def encode(prompt: str) -> list[int]:
+        text = template.render_prompt([{"role": "user", "content": prompt}])
+        return list(tokenizer.backend.encode(text, add_special_tokens=False).ids)
+
+    return encode
 
 
 @torch.inference_mode()

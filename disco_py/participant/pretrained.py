@@ -1,5 +1,6 @@
 """Fetching a task's pretrained model from its aggregator: once, resumably, checked by digest."""
 
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,12 @@ BLOCK = 2**20
 
 def folder() -> Path:
     return cache_root() / "pretrained"
+
+
+def cached_files() -> dict[Path, int]:
+    """What has been fetched, whole or in part, with its size."""
+    ours = [p for p in folder().glob("*") if re.fullmatch(r"[0-9a-f]{64}(\.part)?", p.name)]
+    return {path: path.stat().st_size for path in sorted(ours)}
 
 
 def fetch_base(remote: Remote, pins: Pins, busy: Callable[[str], None]) -> Base:

@@ -114,7 +114,7 @@ def test_the_adapter_and_the_merged_model_load_with_stock_libraries(served):
     assert (run.web / "model.json").exists()
 
 
-def test_base_weights_are_fetched_once_resumably_and_checked(served, tmp_path, monkeypatch):
+def test_base_weights_are_fetched_once_resumably_and_checked(served, tmp_path, monkeypatch, disco):
     _, server, _, _ = served
     monkeypatch.setenv("DISCO_CACHE", str(tmp_path))
     remote, pins, ranges = Remote(server.invite()), server.hosts["tuned"].welcome.base, []
@@ -136,6 +136,9 @@ def test_base_weights_are_fetched_once_resumably_and_checked(served, tmp_path, m
     with pytest.raises(DiscoError, match="digest"):
         fetch()
     assert fetch().read_bytes() == whole
+    assert path.name in disco("cache").stdout
+    disco("cache", "clear")
+    assert not path.exists()
 
 
 @pytest.mark.parametrize("override", ["model.lora=null", 'model={"preset": "llama-nano"}'])

@@ -1,13 +1,15 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoTokenizer, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from disco_py import DiscoError, generate, stream
 from disco_py.model.build import build_model
 from disco_py.model.generate import Sampling, _Decoder
 from disco_py.task.schema import ModelSpec
+from disco_py.task.tokenizer import Tokenizer
 
 CONTEXT = 24
 PROMPTS = ["A", "The class definition is an executable", "", "word " * 40]
@@ -86,6 +88,20 @@ def test_draws_follow_the_distribution_that_transformers_would_draw_from():
 def test_a_bad_setting_is_named(model, bad):
     with pytest.raises(DiscoError, match=next(iter(bad))):
         generate(model, "A", **bad)
+
+
+def test_a_chat_prompt_goes_through_the_template_as_in_transformers(model, tmp_path):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    template += "{% if add_generation_prompt %}answer:{% endif %}"
+    files = model.tokenizer.files["tokenizer.json"], model.tokenizer.special_tokens
+    chatty = replace(model, tokenizer=Tokenizer.assemble(*files, template))
+    chatty.tokenizer.save(tmp_path)
+    rendered = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        [{"role": "user", "content": "Why?"}], tokenize=False, add_generation_prompt=True
+    )
+    assert generate(chatty, "Why?", chat=True, seed=0) == generate(chatty, rendered, seed=0)
+    with pytest.raises(DiscoError, match="no chat template"):
+        generate(model, "Why?", chat=True)
 
 
 def test_the_command_prints_what_the_function_returns(model, disco, tmp_path):
