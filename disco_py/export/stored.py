@@ -58,8 +58,8 @@ def _apply(op: str, inputs: list[Array], attrs: Mapping[str, Any]) -> Array:
             reduce = x.mean if op == "Mean" else x.sum
             return np.asarray(reduce(tuple(axes), keepdims=attrs["keep_dims"]))
         case "Slice", [x, begin, size]:
-            ends = (None if n == -1 else at + n for at, n in zip(begin, size, strict=True))
-            return x[tuple(map(slice, begin, ends))]
+            stops = (None if n == -1 else at + n for at, n in zip(begin, size, strict=True))
+            return x[tuple(map(slice, begin, stops))]
         case "StridedSlice", [x, begin, end, strides]:
             starts, ends = _unmasked(begin, attrs["begin_mask"]), _unmasked(end, attrs["end_mask"])
             return x[tuple(map(slice, starts, ends, strides))]
