@@ -1,5 +1,6 @@
 """Our side: the real aggregator and participants, with a stand-in only for what is not measured."""
 
+import asyncio
 import json
 import logging
 import random
@@ -7,15 +8,17 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
+
+from websockets.asyncio.client import connect
 
 from disco_py.participant.party import Party
 from disco_py.participant.remote import Remote
 from disco_py.progress import Observer
 from disco_py.protocol import messages as m
+from disco_py.protocol.frames import Assembler, frames, header
 from disco_py.protocol.invitation import Invitation
 from disco_py.protocol.layout import Layout, TensorInfo
 from disco_py.protocol.recycling import empty_vector
@@ -100,45 +103,77 @@ def trainer(invite, port, data, index):
 
 
 class Idler:
-    """A participant whose training is a random update. `drop` is its chance to leave a round."""
+    """A participant whose training is a random update."""
 
-    def __init__(self, invite, index, drop=0.0, gate=None):
-        self.remote, self.index, self.drop, self.gate = Remote(invite), index, drop, gate
-        self.party, self.chance = None, random.Random(index)
-        self.round, self.answers_left = 0, None
-        self.history = defaultdict(set)  # by attempt: "asked", "sent" and "dropped"
+    def __init__(self, invite, index):
+        self.invitation, self.index, self.party = Invitation.parse(invite), index, None
+        task, token = self.invitation.task, self.invitation.token
+        self.hello = m.Hello(task=task, token=token, identity=str(index), floor=1)
+
+    def welcome(self, welcome, assembler):
+        if self.party is None:
+            self.party = Party(Task(**welcome.task), welcome.layout, welcome.seed, self, 1)
+            self.update = noise(self.index, welcome.layout.size)
+        assembler.max_payload = self.party.codec.max_payload
+        return self.party.ready(), b""
 
     def train(self, weights, round, go_on):
-        if self.gate:
-            self.gate.wait()
         return perturb(weights, self.update, empty_vector(len(weights))), Score(5000.0, 1000)
 
     def judge(self, weights):
         return Score(500.0, 100), 5.0
 
-    def run(self):
-        while not self._session():
-            pass
 
-    def _session(self):
-        """Whether the run has ended, as against this participant having dropped out."""
-        task, token = self.remote.invitation.task, self.remote.invitation.token
-        with self.remote.connect() as channel:
-            channel.send(m.Hello(task=task, token=token, identity=str(self.index), floor=1))
-            welcome, _ = channel.receive()
-            if self.party is None:
-                self.party = Party(Task(**welcome.task), welcome.layout, welcome.seed, self, 1)
-                self.update = noise(self.index, welcome.layout.size)
-            channel.assembler.max_payload = self.party.codec.max_payload
-            channel.send(self.party.ready())
-            while not isinstance((received := channel.receive())[0], m.Done):
-                if (answer := self.party.handle(*received)) is None:
-                    continue
-                if self._drops(received[0], answer[0]):
-                    return False
+def idler(invite, index):
+    """Over the channel that `join` uses."""
+    participant = Idler(invite, index)
+    with Remote(invite).connect() as channel:
+        channel.send(participant.hello)
+        channel.send(*participant.welcome(channel.receive()[0], channel.assembler))
+        while not isinstance((received := channel.receive())[0], m.Done):
+            if answer := participant.party.handle(*received):
                 channel.send(*answer)
-                del answer
-        return True
+            del received, answer
+
+
+class Dropper(Idler):
+    """One of a crowd, on asyncio: hundreds of threads would only fight over the interpreter."""
+
+    def __init__(self, invite, index, drop):
+        super().__init__(invite, index)
+        self.drop, self.chance = drop, random.Random(index)
+        self.round, self.answers_left = 0, None
+        self.history = defaultdict(set)  # by attempt: "asked", "sent" and "dropped"
+
+    async def run(self, door, gate):
+        url = f"ws{self.invitation.base.removeprefix('http')}ws"
+        while True:
+            async with door:  # the aggregator bounds the connections that have not said hello
+                socket = await connect(url, compression=None, proxy=None, max_queue=None)
+                await socket.send(header(self.hello))
+            async with socket:
+                if await self._take_part(socket, gate):
+                    return
+
+    async def _take_part(self, socket, gate):
+        """Whether the run has ended, as against this participant having dropped out."""
+        assembler = Assembler(m.DOWN)
+        while True:
+            match received := assembler.feed(await socket.recv()):
+                case None:
+                    continue
+                case m.Done(), _:
+                    return True
+                case m.Welcome() as message, _:
+                    answer = self.welcome(message, assembler)
+                case message, _:
+                    if isinstance(message, m.Train):
+                        await gate.wait()
+                    answer = self.party.handle(*received)
+            if answer and self._drops(message, answer[0]):
+                return False
+            for frame in frames(*answer) if answer else ():
+                await socket.send(frame)
 
     def _drops(self, message, answer):
         if not isinstance(message, m.InRound):
@@ -160,24 +195,17 @@ class Idler:
         return False
 
 
-def idler(invite, index):
-    Idler(invite, index).run()
-
-
 def crowd(invite, indices, drop):
-    """Many participants, a thread each. Their first training lasts until a line comes in."""
-    gate = threading.Event()
-    idlers = [Idler(invite, index, drop, gate) for index in range(*indices)]
-    threads, running = ThreadPoolExecutor(len(idlers)), []
-    for participant in idlers:
-        running.append(threads.submit(participant.run))
-        while participant.party is None and not running[-1].done():  # they arrive one by one
-            time.sleep(0.001)
-    sys.stdin.readline()
-    gate.set()
-    for finished in as_completed(running):
-        finished.result()
-    histories = [(attempt, sorted(h)) for i in idlers for attempt, h in i.history.items()]
+    """Many participants. Their first training lasts until a line comes in."""
+    droppers = [Dropper(invite, index, drop) for index in range(*indices)]
+
+    async def run():
+        door, gate = asyncio.Semaphore(8), asyncio.Event()
+        asyncio.get_running_loop().add_reader(sys.stdin, lambda: input() or gate.set())
+        await asyncio.gather(*(dropper.run(door, gate) for dropper in droppers))
+
+    asyncio.run(run())
+    histories = [(attempt, sorted(h)) for d in droppers for attempt, h in d.history.items()]
     report("done", histories=histories)
 
 
