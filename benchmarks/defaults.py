@@ -79,7 +79,7 @@ def main():
     args = parser.parse_args()
     cases = [(j, v, a + b, args) for j, a in JOBS.items() for v, b in VARIANTS.items()]
     cases += [("one in five sends noise", rule, given, args) for rule, given in RULES.items()]
-    with multiprocessing.get_context("spawn").Pool(args.processes) as pool:
+    with multiprocessing.get_context("spawn").Pool(args.processes, maxtasksperchild=1) as pool:
         for line in pool.imap(measure, cases):
             print(line, flush=True)
 

@@ -114,9 +114,7 @@ def generate(task, rows, args):
             function(temperature)
             seconds[function].append(time.perf_counter() - started)
         mine, theirs = (new / statistics.median(times) for times in seconds.values())
-        print(
-            f"temperature {temperature}: {mine:.0f} tokens/s against {theirs:.0f}, {mine / theirs:.2f}x"
-        )
+        print(f"temperature {temperature}: {mine:.0f} tokens/s, {mine / theirs:.2f}x {theirs:.0f}")
 
 
 if __name__ == "__main__":

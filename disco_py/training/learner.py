@@ -33,7 +33,13 @@ def in_turn(method: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(method)
     def locked(*arguments: P.args, **named: P.kwargs) -> T:
         with _TURN:
-            return method(*arguments, **named)
+            try:
+                return method(*arguments, **named)
+            except torch.OutOfMemoryError:
+                raise DiscoError(
+                    "The GPU ran out of memory. Free some, pass --device cpu, or use a task with a "
+                    "smaller training.batch_size and more training.gradient_accumulation."
+                ) from None
 
     return locked
 

@@ -1,8 +1,10 @@
 """Local steps: one model, its optimizers and a stream of batches."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from disco_py.data import Batch
 from disco_py.errors import DiscoError
@@ -24,7 +26,6 @@ class Trainer:
         self.objective = Objective(module, hardware)
         self.optimizer = Optimizer(module, task, hardware.dtype)
         self._backward = Replayed(self.objective.backward, hardware.device)
-        self._update = Replayed(self._clip_and_step, hardware.device)
         on_cpu = hardware.device.type == "cpu"
         if on_cpu and hardware.dtype == torch.bfloat16:
             # The CPU's fused attention has a very slow backward pass in bfloat16.
@@ -39,6 +40,8 @@ class Trainer:
         self.gradient = parameters[0].new_zeros(sum(sizes))
         for parameter, grad in zip(parameters, self.gradient.split(sizes), strict=True):
             parameter.grad = grad.view_as(parameter)
+        update = partial(_clip_and_step, self.optimizer, self.gradient)
+        self._update = Replayed(update, hardware.device)
 
     def step(self, batches: Iterator[Batch], number: int) -> Score:
         """Take optimizer step `number` of the run (from 0), and return the loss before it."""
@@ -66,9 +69,10 @@ class Trainer:
         ]
         return Score(float(sum(losses)), tokens)
 
-    def _clip_and_step(self, factor: torch.Tensor) -> torch.Tensor:
-        norm = self.gradient.dot(self.gradient).sqrt()
-        if self.spec.clip_norm is not None:
-            self.gradient *= (self.spec.clip_norm / norm).clamp_max(1)
-        self.optimizer.step(factor)
-        return norm.isfinite()
+
+def _clip_and_step(optimizer: Optimizer, gradient: Tensor, factor: Tensor) -> Tensor:
+    norm = gradient.dot(gradient).sqrt()
+    if optimizer.spec.clip_norm is not None:
+        gradient *= (optimizer.spec.clip_norm / norm).clamp_max(1)
+    optimizer.step(factor)
+    return norm.isfinite()
