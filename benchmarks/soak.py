@@ -27,14 +27,14 @@ STALL_SECONDS = 300
 class Federation:
     """Processes that are started again when they die, as a service manager would."""
 
-    def __init__(self, folder: Path, parts: list[Path], rounds: int) -> None:
+    def __init__(self, folder: Path, parts: list[Path], rounds: int, steps: int) -> None:
         folder.mkdir()
         self.folder, self.run = folder, folder / "soak"
         task = {
             "id": "soak",
             "tokenizer": "builtin:demo",
             "model": {"preset": "gpt-nano", "context_length": 32},
-            "training": {"steps_per_round": 4, "eval_batches": 1},
+            "training": {"steps_per_round": steps, "eval_batches": 1},
             "federation": {"rounds": rounds, "min_participants": max(2, len(parts) - 1)},
         }
         (folder / "task.json").write_text(json.dumps(task))
@@ -84,8 +84,10 @@ class Federation:
         return "Finished" in self.log("serve") and all(p.poll() == 0 for p in joiners)
 
 
-def run(folder: Path, parts: list[Path], rounds: int, kills: int, seed: int) -> dict[str, object]:
-    federation, chance = Federation(folder, parts, rounds), random.Random(seed)
+def run(
+    folder: Path, parts: list[Path], rounds: int, steps: int, kills: int, seed: int
+) -> dict[str, object]:
+    federation, chance = Federation(folder, parts, rounds, steps), random.Random(seed)
     began, kept = time.monotonic(), []
     servers = round(AGGREGATOR_SHARE * kills)
     victims = ["serve"] * servers + [chance.choice(parts).stem for _ in range(kills - servers)]
@@ -137,7 +139,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", nargs="+", help="default: Python's language reference")
     parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--rounds", type=int, default=110)
+    # More steps would overfit the default text, and kills would then lower the loss.
+    parser.add_argument("--steps", type=int, default=2, help="in a round")
     parser.add_argument("--participants", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -146,7 +150,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         *parts, test = divide(documents, Path(scratch), args.participants)
         for name, kills in (("stormy", args.kills), ("calm", 0)):
-            results[name] = run(Path(scratch, name), parts, args.rounds, kills, args.seed)
+            results[name] = run(
+                Path(scratch, name), parts, args.rounds, args.steps, kills, args.seed
+            )
             results[name]["loss"] = disco_py.evaluate(Path(scratch, name), test).loss
             print(name, json.dumps(results[name]), flush=True)
     gap = results["stormy"]["loss"] / results["calm"]["loss"] - 1

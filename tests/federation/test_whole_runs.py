@@ -108,7 +108,7 @@ def test_missing_data_is_reported_before_anything_is_started(texts, tmp_path):
 
 def test_a_short_soak_loses_no_round():
     script = Path(__file__).parents[2] / "benchmarks/soak.py"
-    options = ["--kills", "3", "--rounds", "30", "--participants", "2"]
+    options = ["--kills", "3", "--rounds", "30", "--steps", "4", "--participants", "2"]
     result = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
