@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from disco_py.progress import Observer as Observer
     from disco_py.runs.folder import Run as Run
     from disco_py.simulation.demo import demo as demo
+    from disco_py.simulation.demo import running_demo as running_demo
+    from disco_py.simulation.simulate import running_simulation as running_simulation
     from disco_py.simulation.simulate import simulate as simulate
     from disco_py.task.bpe import train_bpe as train_bpe
     from disco_py.task.registry import load_registry as load_registry
@@ -50,8 +52,8 @@ _MODULES = {
     "participant.remote": ["fetch_task"],
     "progress": ["Observer"],
     "runs.folder": ["Run"],
-    "simulation.demo": ["demo"],
-    "simulation.simulate": ["simulate"],
+    "simulation.demo": ["demo", "running_demo"],
+    "simulation.simulate": ["running_simulation", "simulate"],
     "task.bpe": ["train_bpe"],
     "task.registry": ["load_registry", "load_task"],
     "task.resolve": ["resolve_tokenizer"],

@@ -1,6 +1,7 @@
 // Compiles the two sites into disco_py/_web/: `export`, copied beside every model, and `aggregator`.
 
 import { copyFileSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { gzipSync } from "node:zlib";
 import { build } from "esbuild";
 
 const OUT = "../disco_py/_web";
@@ -41,6 +42,7 @@ async function library(folder) {
     writeFileSync(`${folder}/${name}`, readFileSync(`${WASM}/${name}`));
   }
   writeFileSync(`${folder}/licenses.txt`, licenses(inputs));
+  return inputs;
 }
 
 function licenses(inputs) {
@@ -50,22 +52,42 @@ function licenses(inputs) {
     const file = readdirSync(path).find((entry) => /^licen[cs]e/i.test(entry));
     return `${name} ${version} (${license})\n\n${file ? readFileSync(`${path}/${file}`) : ""}`;
   });
-  return ["disco.js includes these packages.\n", ...notices].join(`\n${"-".repeat(72)}\n`);
+  return ["These scripts include the following packages.\n", ...notices].join(
+    `\n${"-".repeat(72)}\n`,
+  );
 }
 
-async function page(source, folder) {
+async function page(source, folder, style = "src/shared/style.css") {
   mkdirSync(folder, { recursive: true });
   copyFileSync(`${source}/index.html`, `${folder}/index.html`);
   copyFileSync("src/shared/icon.svg", `${folder}/icon.svg`);
   // A classic script, unlike a module, runs from file:// and so can say that the page will not.
-  const entryPoints = { page: `${source}/page.ts`, style: "src/shared/style.css" };
-  await build({ ...common, entryPoints, outdir: folder, format: "iife" });
+  const entryPoints = { page: `${source}/page.ts`, style };
+  return build({ ...common, entryPoints, outdir: folder, format: "iife", metafile: true });
+}
+
+/** The participant's page and the dashboard. They load the export's backends, which it copies. */
+async function aggregator(folder, libraryInputs) {
+  const front = await page("src/aggregator", folder, "src/aggregator/style.css");
+  const entryPoints = ["src/aggregator/worker.ts"];
+  const options = { entryPoints, outdir: folder, format: "esm", legalComments: "none" };
+  const worker = await build({ ...common, ...options, metafile: true });
+  const inputs = Object.keys({ ...front.metafile.inputs, ...worker.metafile.inputs });
+  writeFileSync(`${folder}/licenses.txt`, licenses([...inputs, ...libraryInputs]));
+  for (const name of readdirSync(`${OUT}/export`)) {
+    if (/^disco-web|\.wasm$/.test(name)) copyFileSync(`${OUT}/export/${name}`, `${folder}/${name}`);
+  }
+  for (const name of readdirSync(folder).filter((name) => /\.(js|css|wasm)$/.test(name))) {
+    writeFileSync(
+      `${folder}/${name}.gz`,
+      gzipSync(readFileSync(`${folder}/${name}`), { level: 9 }),
+    );
+  }
 }
 
 rmSync(OUT, { recursive: true, force: true });
-await page("src/aggregator", `${OUT}/aggregator`);
 await page("src/prompt", `${OUT}/export`);
-await library(`${OUT}/export`);
+await aggregator(`${OUT}/aggregator`, await library(`${OUT}/export`));
 await build({
   ...common,
   entryPoints: ["src/prompt/worker.ts"],

@@ -13,14 +13,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route, WebSocketRoute
-from starlette.staticfiles import StaticFiles
 from starlette.websockets import WebSocket
 
 from disco_py.aggregator.access import OPERATOR
 from disco_py.aggregator.connection import Connection
 from disco_py.aggregator.host import TaskHost
+from disco_py.aggregator.pages import Pages
 from disco_py.export.layout import is_export_file
-from disco_py.protocol.invitation import Invitation
 from disco_py.task.registry import registry_json
 from disco_py.web import PUBLIC_FILES, assets
 
@@ -39,13 +38,12 @@ class App:
                 Route("/health", self.health),
                 Route("/metrics", self.metrics),
                 Route("/tasks.json", self.tasks),
-                Route("/tasks/{task}/status.json", self.status),
                 Route("/tasks/{task}/tokenizer/{name}", self.tokenizer),
                 Route("/tasks/{task}/base/{name}", self.pretrained),
                 Route("/tasks/{task}/model/{name}", self.model),
                 Route("/tasks/{task}/web/", self.web),
                 Route("/tasks/{task}/web/{name}", self.web),
-                Route("/{name:path}", StaticFiles(directory=assets("aggregator"), html=True)),
+                *Pages(self._host, self._operated).routes,
             ]
         )
 
@@ -67,30 +65,11 @@ class App:
         return JSONResponse({"status": "failed" if failed else "ok"}, 503 if failed else 200)
 
     async def metrics(self, request: Request) -> Response:
-        if OPERATOR not in self._opened(request).values():
-            raise HTTPException(403, "This needs the operator's token.")
+        self._require_operator(request)
         return Response(generate_latest(self.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def tasks(self, request: Request) -> Response:
         return JSONResponse(registry_json([self.hosts[id].task for id in self._opened(request)]))
-
-    async def status(self, request: Request) -> Response:
-        host = self._host(request)
-        invitation = host.access.invitation
-        if self._opened(request)[host.task.id] != OPERATOR:
-            invitation = Invitation(self.base, host.task.id, _token(request))
-        last = host.folder.metrics[-1].model_dump() if host.folder.metrics else None
-        return JSONResponse(
-            {
-                "phase": host.status.phase,
-                "round": host.status.round,
-                "rounds": host.task.federation.rounds,
-                "participants": host.status.present,
-                "min_participants": host.task.federation.min_participants,
-                "last": last,
-                "invite": invitation.fragment if host.access.grant(invitation.token) else None,
-            }
-        )
 
     async def tokenizer(self, request: Request) -> Response:
         content = self._host(request).folder.tokenizer.files.get(request.path_params["name"])
@@ -129,6 +108,14 @@ class App:
         if request.path_params["task"] not in self._opened(request):
             raise HTTPException(404)
         return self.hosts[request.path_params["task"]]
+
+    def _operated(self, request: Request) -> TaskHost:
+        self._require_operator(request)
+        return self._host(request)
+
+    def _require_operator(self, request: Request) -> None:
+        if OPERATOR not in self._opened(request).values():
+            raise HTTPException(403, "This needs the operator's token.")
 
 
 class _Gauges(Collector):

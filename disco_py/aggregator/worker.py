@@ -42,6 +42,10 @@ class Worker:
     def publish(self, folder: Path, checkpoint: Path) -> None:
         self.start().ask("publish", folder=str(folder), checkpoint=str(checkpoint))
 
+    def trace(self, folder: Path, out: Path) -> None:
+        """Write the graph that browser tabs train with."""
+        self.start().ask("trace", folder=str(folder), out=str(out))
+
 
 def _jobs() -> dict[str, Callable[..., Any]]:
     from disco_py.data import Batch, reopen
@@ -56,11 +60,13 @@ def _jobs() -> dict[str, Callable[..., Any]]:
     models: dict[str, tuple[Task, Model]] = {}
     public: list[Batch] = []
 
+    def build(folder: Path) -> tuple[Task, Model]:
+        record, tokenizer = read_record(folder), read_tokenizer(folder)
+        return record.task, build_model(record.task.model, tokenizer, base=base_in(folder, record))
+
     def load(folder: str, checkpoint: str) -> tuple[Task, Model]:
         if folder not in models:
-            record, tokenizer = read_record(Path(folder)), read_tokenizer(Path(folder))
-            base = base_in(Path(folder), record)
-            models[folder] = record.task, build_model(record.task.model, tokenizer, base=base)
+            models[folder] = build(Path(folder))
         models[folder][1].set_weights(read_checkpoint(Path(checkpoint)).weights)
         return models[folder]
 
@@ -85,7 +91,18 @@ def _jobs() -> dict[str, Callable[..., Any]]:
         task, model = load(folder, checkpoint)
         publish(Path(folder), model, task)
 
-    return {"describe": describe_job, "score": score_job, "publish": publish_job}
+    def trace_job(folder: str, out: str) -> None:
+        from disco_py.export.tab import write_training_graph
+
+        task, model = build(Path(folder))
+        write_training_graph(model, task, read_record(Path(folder)).layout, Path(out))
+
+    return {
+        "describe": describe_job,
+        "score": score_job,
+        "publish": publish_job,
+        "trace": trace_job,
+    }
 
 
 if __name__ == "__main__":

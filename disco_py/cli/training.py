@@ -1,9 +1,13 @@
 """`disco demo`, `disco simulate` and `disco train`: runs on this machine alone."""
 
 import argparse
+import os
 import shlex
+import sys
 import tempfile
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +26,8 @@ from disco_py.cli.options import (
 if TYPE_CHECKING:
     from disco_py.runs.folder import Run
 
+LONG_DEMO_ROUNDS = 1000
+
 
 def register(commands: Commands) -> None:
     summary = "run a whole federation on this machine, then serve the prompting page"
@@ -29,7 +35,13 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="keep the run here (default: a temporary folder)"
     )
-    parser.add_argument("--no-preview", action="store_true", help="exit after printing a sample")
+    ending = parser.add_mutually_exclusive_group()
+    ending.add_argument("--no-preview", action="store_true", help="exit after printing a sample")
+    ending.add_argument(
+        "--keep-training",
+        action="store_true",
+        help=f"run {LONG_DEMO_ROUNDS} rounds, so that a browser tab can join",
+    )
     parser.add_argument("--port", type=int, default=8000, help="of the page (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="seeds the run")
     add_overrides(parser)
@@ -57,13 +69,21 @@ def _demo(args: argparse.Namespace) -> None:
     from disco_py.cli.console import say
     from disco_py.cli.display import Display
     from disco_py.errors import printable
-    from disco_py.simulation.demo import PROMPT, demo
+    from disco_py.simulation.demo import PROMPT, running_demo
     from disco_py.task.registry import load_task
 
-    with tempfile.TemporaryDirectory(prefix="disco-demo-") as scratch:
+    longer = [f"federation.rounds={LONG_DEMO_ROUNDS}"] if args.keep_training else []
+    task = load_task("demo", overrides=[*longer, *args.set])
+    with ExitStack() as cleanup:
+        out = args.out or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="disco-demo-"))
         with Display() as display:
-            task = load_task("demo", overrides=args.set)
-            run = demo(args.out or Path(scratch), task, seed=args.seed, observer=display)
+            federation = running_demo(out, task, seed=args.seed, observer=display)
+            aggregator = cleanup.enter_context(federation)
+            if not args.no_preview:
+                _show_dashboard(aggregator.operator_url, Path(out, task.id, "operator"))
+            if args.keep_training:
+                say("To train in a tab too, press “Join in a new tab” there. Ctrl-C stops.")
+            run = aggregator.wait()
 
         from disco_py.export.preview import preview
         from disco_py.model.generate import generate
@@ -73,6 +93,20 @@ def _demo(args: argparse.Namespace) -> None:
         print(printable(PROMPT + sample), end="\n\n", flush=True)
         if not args.no_preview:
             preview(run.web, port=args.port)
+
+
+def _show_dashboard(url: str, file: Path) -> None:
+    """Its token goes to a person's terminal and browser, and never to a log."""
+    import webbrowser
+
+    from disco_py.cli.console import say
+    from disco_py.files import write_atomic
+
+    write_atomic(file, f"{url}\n".encode(), 0o600)
+    say(f"Dashboard: {url if sys.stderr.isatty() else f'in {file}'}", style="bold")
+    has_display = sys.platform != "linux" or os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY")
+    if sys.stderr.isatty() and has_display:
+        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
 
 
 def _simulate(args: argparse.Namespace) -> None:

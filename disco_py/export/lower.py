@@ -196,7 +196,14 @@ def _stack(out: Result, parts: Sequence[Node]) -> Node:
 
 
 def _layer_norm_backward(
-    _: Result, dy: Node, x: Node, shape: list[int], mean: Node, scale: Node, weight: Node, *rest: Any
+    _: Result,
+    dy: Node,
+    x: Node,
+    shape: list[int],
+    mean: Node,
+    scale: Node,
+    weight: Node,
+    *rest: Any,
 ) -> list[Node]:
     axes, vector = range(-len(shape), 0), Result(tuple(shape), FLOAT)
     normal, inner = _mul(elementwise("Sub", x, mean), scale), _mul(dy, weight)
@@ -223,12 +230,18 @@ def _softmax_backward(_: Result, dy: Node, y: Node, axis: int, dtype: object) ->
     return _mul(y, elementwise("Sub", dy, g.reduce("Sum", _mul(dy, y), [axis])))
 
 
-def _slice_backward(out: Result, dy: Node, sizes: object, axis: int, start: int, *rest: int) -> Node:
+def _slice_backward(
+    out: Result, dy: Node, sizes: object, axis: int, start: int, *rest: int
+) -> Node:
+    if out.shape == dy.shape:
+        return dy
     after = int(out.shape[axis]) - start - int(dy.shape[axis])
     return g.pad(dy, axis, start, after)
 
 
-def _embedding_backward(_: Result, dy: Node, ids: Node, height: int, unused: int, flag: bool) -> Node:
+def _embedding_backward(
+    _: Result, dy: Node, ids: Node, height: int, unused: int, flag: bool
+) -> Node:
     if unused >= 0:
         raise UnsupportedError("an embedding with a padding row")
     count = _product(ids.shape)

@@ -32,7 +32,9 @@ class Stages:
         self.graph = graph
         self.lives = {node: _life_of_input(name) for name, node in graph.inputs.items()}
         for node in graph.nodes():
-            self.lives.setdefault(node, max(map(self.lives.__getitem__, node.inputs), default=Life.RUN))
+            self.lives.setdefault(
+                node, max(map(self.lives.__getitem__, node.inputs), default=Life.RUN)
+            )
 
     def cut(self, names: Mapping[Node, str]) -> dict[str, Stage]:
         wanted: dict[str, dict[str, Node]] = {}

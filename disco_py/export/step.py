@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from disco_py.model.store import Model
@@ -24,11 +24,25 @@ HIDDEN = -1e9
 INTEGERS = ("ids", "positions", "next_ids", "places", "targets", "place")
 
 
+class _Tabulated(nn.Module):
+    """Rotary embeddings by look-up, because a GPU's sine may be right to only three digits."""
+
+    def __init__(self, rotary: nn.Module, length: int) -> None:
+        super().__init__()
+        cos, sin = rotary(torch.zeros(()), torch.arange(length)[None])
+        self.cos, self.sin = nn.Buffer(cos[0]), nn.Buffer(sin[0])
+
+    def forward(self, _: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        return embedding(position_ids, self.cos), embedding(position_ids, self.sin)
+
+
 class Step:
     def __init__(self, model: Model, task: Task) -> None:
         module = model.module.eval()
         module.set_attn_implementation("eager")
         self.model, self.task, self.length = model, task, task.model.context_length
+        if rotary := getattr(module.base_model, "rotary_emb", None):
+            module.base_model.rotary_emb = _Tabulated(rotary, self.length)
         self.trained = list(model.trainable().values())
         self.table = module.get_output_embeddings().weight
         self.optimizer = Optimizer(module, task, torch.float32)
@@ -69,9 +83,12 @@ class Step:
                 values[tensor] = values[tensor] + x[f"origin_{i}"]
             values[tensor] = values[tensor].detach().requires_grad_()
         hidden = self._hidden(values, x["ids"], x["positions"])
-        backward = self._backward(values, hidden, x)
+        # Softmax ignores what all logits share, and float32 would spend its digits on that.
+        sample = torch.arange(0, len(self.table), max(1, len(self.table) // 256))
+        centre = values[self.table].detach().index_select(0, sample).mean([0])
+        backward = self._backward(values, hidden, centre, x)
         with torch.no_grad():
-            table, flat = values[self.table], hidden.flatten(0, 1)
+            table, flat = values[self.table] - centre, hidden.flatten(0, 1)
             head = self._head(flat, table, x)
             return {
                 "forward": {"hidden": flat},
@@ -110,10 +127,12 @@ class Step:
             outputs["sum_head"] = x["sum_head"] + rows.t() @ probabilities
         return outputs
 
-    def _backward(self, values: Mapping[Tensor, Tensor], hidden: Tensor, x: Named) -> Named:
+    def _backward(
+        self, values: Mapping[Tensor, Tensor], hidden: Tensor, centre: Tensor, x: Named
+    ) -> Named:
         """Add the rest of the summed loss's gradient: the targets' part, and the whole body."""
         wanted, weight = embedding(x["next_ids"], values[self.table]), x["is_trained"][..., None]
-        seeds = {hidden: (x["expected_rows"] - wanted.detach()) * weight}
+        seeds = {hidden: (x["expected_rows"] - (wanted.detach() - centre)) * weight}
         if wanted.requires_grad:
             seeds[wanted] = hidden.detach() * -weight
         leaves = [values[tensor] for tensor in self.trained]
@@ -130,13 +149,13 @@ class Step:
         norm, limit = squares.sum().sqrt() / x["tokens"], self.task.training.clip_norm
         divisor = x["tokens"] * (norm / limit).clamp_min(1) if limit else x["tokens"]
         grads = {tensor: total / divisor for tensor, total in sums.items()}
-        outputs = {"norm": norm}
-        for tensor, (direction, peak) in (
-            self._adamw(grads, x, outputs) | self._muon(grads, x, outputs)
-        ).items():
+        outputs, decay = {"norm": norm}, self.task.training.weight_decay
+        moves = self._adamw(grads, x, outputs) | self._muon(grads, x, outputs)
+        for tensor, (direction, peak) in moves.items():
+            name, rate = self.names[tensor], x["rate"] * peak
+            outputs[name] = x[name] - direction * rate
             if tensor.ndim > 1:
-                direction = direction + self.task.training.weight_decay * values[tensor]
-            outputs[self.names[tensor]] = x[self.names[tensor]] - direction * (x["rate"] * peak)
+                outputs[name] = outputs[name] - values[tensor] * (rate * decay)
         return outputs
 
     def _adamw(

@@ -28,7 +28,7 @@ EXAMPLE_ROWS = 3  # any count above 1 would do: tracing takes 0 and 1 for consta
 
 
 def write_training_graph(model: Model, task: Task, layout: Layout, folder: Path) -> None:
-    """Write a TensorFlow.js graph model to `folder`. `model` must be newly built, and is used up."""
+    """Write a TensorFlow.js graph model to `folder`. It uses up `model`, a newly built one."""
     step = Step(model, task)
     try:
         graph = simplify(_trace(step))

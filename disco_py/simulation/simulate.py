@@ -3,8 +3,10 @@
 import logging
 import math
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import psutil
 
@@ -24,7 +26,17 @@ MAX_CLIENTS = 1000
 MAX_PROCESSES = 8
 
 
-def simulate(
+def simulate(task: TaskLike, data: Data, out: PathLike, **settings: Any) -> Run:
+    """Run a whole federation, and write `out/<task id>/`. The same call resumes one cut short.
+
+    `settings` are those of `running_simulation`.
+    """
+    with running_simulation(task, data, out, **settings) as aggregator:
+        return aggregator.wait()
+
+
+@contextmanager
+def running_simulation(
     task: TaskLike,
     data: Data,
     out: PathLike,
@@ -35,8 +47,8 @@ def simulate(
     options: ReadOptions | None = None,
     device: str = "auto",
     observer: Observer | None = None,
-) -> Run:
-    """Run a whole federation, and write `out/<task id>/`. The same call resumes one cut short.
+) -> Iterator[Aggregator]:
+    """A federation in the background. Its aggregator serves its pages until the block ends.
 
     As many sources as `clients` go one to each. Otherwise the data is cut into equal parts.
     """
@@ -79,10 +91,11 @@ def simulate(
             except DiscoError as error:
                 if not host.coordinator.done:
                     host.fail(error)
+            children[index].close()
 
         for index in range(0 if host.coordinator.done else processes):
             pool.submit(run, index)
-        return aggregator.wait()
+        yield aggregator
 
 
 def _divide(clients: int) -> tuple[int, int]:

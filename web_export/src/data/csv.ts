@@ -90,6 +90,8 @@ function findHeader(head: string[], separators: string, columns: Recogniser): [n
       guesses.push({ filled: Math.min(2, filled), skipped, width: cells.length, separator });
     }
   }
-  const [best] = guesses.sort((a, b) => b.filled - a.filled || a.skipped - b.skipped || b.width - a.width);
+  const [best] = guesses.sort(
+    (a, b) => b.filled - a.filled || a.skipped - b.skipped || b.width - a.width,
+  );
   return [best.skipped, best.separator];
 }

@@ -39,7 +39,7 @@ export interface Reading {
 }
 
 export async function readExamples(files: File[], reading: Reading): Promise<Examples> {
-  const formatter = new Formatter(reading.spec, reading.columns);
+  const formatter = new Formatter(reading.spec, reading.columns, reading.vocabulary);
   const builder = new Builder(reading);
   let room = MAX_BYTES;
   for (const file of files) {
@@ -60,7 +60,9 @@ export async function readExamples(files: File[], reading: Reading): Promise<Exa
 }
 
 export function describeRows({ kept, truncated, dropped }: Counts): string {
-  const reasons = Object.entries(dropped).map(([reason, rows]) => `${count(rows, "row")} ${reason}`);
+  const reasons = Object.entries(dropped).map(
+    ([reason, rows]) => `${count(rows, "row")} ${reason}`,
+  );
   return [
     `${count(kept, "row")} kept`,
     ...(truncated ? [`${truncated.toLocaleString("en")} cut to fit the context`] : []),
@@ -81,7 +83,7 @@ class Builder {
     const { vocabulary, contextLength, spec } = this.reading;
     if (draft.kind === "dropped") this.drop(draft.reason);
     else if (draft.kind === "document") this.addDocument(draft.text);
-    else if (draft.kind === "pair") this.addPair(draft.given, draft.answer);
+    else if (draft.kind === "masked") this.addMasked(draft.pieces, draft.isFramed);
     else {
       const row = checkRow(draft.cells, vocabulary.widths.length);
       if (row.ids.length > contextLength && !spec.truncate) {
@@ -103,40 +105,50 @@ class Builder {
     const { vocabulary, contextLength } = this.reading;
     const ids: number[] = [];
     for (const passage of vocabulary.passages(text)) for (const id of passage) ids.push(id);
-    const { length } = this.framed({ ids, labels: [] }).ids;
-    const starts = Array.from({ length: Math.ceil(length / contextLength) }, (_, n) => n * contextLength);
+    this.frame({ ids, labels: [] });
+    const { length } = ids;
+    const starts = Array.from(
+      { length: Math.ceil(length / contextLength) },
+      (_, n) => n * contextLength,
+    );
     if (length < 2) this.drop(NOTHING_TRAINED);
     else this.keep({ ids, labels: ids, starts });
   }
 
-  /** A token that overlaps the answer is trained. */
-  private addPair(given: string, answer: string): void {
+  /** A token that overlaps one of the odd `pieces` is trained. */
+  private addMasked(pieces: string[], isFramed: boolean): void {
     const { vocabulary, contextLength } = this.reading;
     const longest = 2 * (contextLength + 16) * MAX_TOKEN_CHARACTERS;
-    const text = (given + answer).slice(0, longest).toWellFormed();
+    const text = pieces.join("").slice(0, longest).toWellFormed();
     const ids = vocabulary.tokenizer.encodeBare(text);
-    const masked = byteLength(given);
+    const isTrained = new Uint8Array(byteLength(text));
+    pieces.reduce((start, piece, index) => {
+      isTrained.fill(index % 2, start, start + byteLength(piece));
+      return start + byteLength(piece);
+    }, 0);
     let end = 0;
     const labels = ids.map((id) => {
       end += vocabulary.widths[id];
-      return end > masked ? id : IGNORED;
+      return isTrained.subarray(end - vocabulary.widths[id], end).includes(1) ? id : IGNORED;
     });
-    if (end !== byteLength(text)) {
-      throw new Declined("the tokenizer has no token for part of this text, so a tab cannot mask it.");
+    if (end !== isTrained.length) {
+      throw new Declined(
+        "the tokenizer has no token for part of this text, so a tab cannot mask it.",
+      );
     }
-    const row = { ...this.framed({ ids, labels }), starts: [0] };
+    const row = { ids, labels, starts: [0] };
+    if (isFramed) this.frame(row);
     this.addCut(row, NOTHING_TRAINED + (ids.length > contextLength ? " within the context" : ""));
   }
 
   /** Adds BOS and EOS, in place, where the text lacks them. */
-  private framed(row: Omit<Tokenized, "starts">) {
+  private frame(row: Omit<Tokenized, "starts">): void {
     const { bos, eosId } = this.reading.vocabulary;
     if (row.ids.at(-1) !== eosId) for (const side of [row.ids, row.labels]) side.push(eosId);
     if (bos.length && row.ids[0] !== bos[0]) {
       row.ids.unshift(bos[0]);
       row.labels.unshift(IGNORED);
     }
-    return row;
   }
 
   private addCut(row: Tokenized, reasonIfUntrained: string): void {

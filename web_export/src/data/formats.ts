@@ -1,27 +1,37 @@
 /** Records to drafts, the text of each example: the twin of disco_py.data.formats. */
 
 import type { DataSpec } from "../federation/task";
+import { ChatRenderer, type Turn, turnsOf } from "./chats";
 import { given, Recogniser, type Shape } from "./columns";
 import { asList, type Cell, type Row, Spelled } from "./json";
 import { Templates } from "./templates";
-import { DataError, Declined, fold, isSpace, strip } from "./text";
+import { DataError, fold, isSpace, strip } from "./text";
+import type { Vocabulary } from "./vocabulary";
 
 export type Draft =
   | { kind: "document"; text: string }
-  | { kind: "pair"; given: string; answer: string }
+  /** Masked text, trained text, masked text... A chat's template writes its own BOS and EOS. */
+  | { kind: "masked"; pieces: string[]; isFramed: boolean }
   | { kind: "pre-tokenized"; cells: Map<string, Cell> }
   | { kind: "dropped"; reason: string };
 
 const EMPTY: Draft = { kind: "dropped", reason: "empty" };
 
-export const documentOf = (text: string): Draft => (strip(text) ? { kind: "document", text } : EMPTY);
+export const documentOf = (text: string): Draft =>
+  strip(text) ? { kind: "document", text } : EMPTY;
 
 export class Formatter {
   readonly recogniser: Recogniser;
   private readonly templates: Templates;
   private readonly shapes = new Map<string, Shape | undefined>();
 
-  constructor(spec: DataSpec, own: Record<string, string>) {
+  private chats: ChatRenderer | undefined;
+
+  constructor(
+    private readonly spec: DataSpec,
+    own: Record<string, string>,
+    private readonly vocabulary: Vocabulary,
+  ) {
     this.templates = new Templates(given(spec.templates));
     this.recogniser = new Recogniser(spec, own, this.templates.variables);
   }
@@ -41,7 +51,9 @@ export class Formatter {
     if (!row.size) return;
     const names = [...row.keys()];
     // Some datasets keep their prompts, as text, in a column named `inputs`.
-    const areIds = [...row].some(([name, cell]) => fold(name) === "inputs" && isNested(asList(cell)));
+    const areIds = [...row].some(
+      ([name, cell]) => fold(name) === "inputs" && isNested(asList(cell)),
+    );
     const shape = this.recogniser.find(names, areIds);
     if (!shape) throw this.recogniser.explain(names);
     const isFilled = (name: string) => row.get(name) !== null;
@@ -69,17 +81,27 @@ export class Formatter {
       const needsSpace = joined && !isSpace(joined.at(-1)) && !isSpace(answer[0]);
       return pair(needsSpace ? `${joined} ` : joined, answer);
     }
-    if (format === "messages" || [...cells.values()].every(Array.isArray)) {
-      throw new Declined("this is a chat, and a tab cannot apply a chat template as Python does.");
+    const turns = (role: string) => turnsOf(cells.get(role) ?? null);
+    if (format === "messages") return this.conversation(turns("messages"));
+    if (![...cells.values()].every(Array.isArray)) return pair(text("prompt"), text("completion"));
+    const earlier = turns("prompt").map((turn) => ({ ...turn, isAnswer: false }));
+    return this.conversation([...earlier, ...turns("completion")]);
+  }
+
+  private conversation(turns: Turn[]): Draft {
+    if (!turns.some(({ isAnswer }) => isAnswer)) {
+      return { kind: "dropped", reason: "with no assistant turn" };
     }
-    return pair(text("prompt"), text("completion"));
+    this.chats ??= new ChatRenderer(this.spec.chat_template, this.vocabulary);
+    const pieces = this.chats.render(turns).map((piece) => textOf(piece, "chat"));
+    return { kind: "masked", pieces, isFramed: false };
   }
 }
 
 const isNested = (cell: Cell) => Array.isArray(cell) || cell instanceof Map;
 
 function pair(given: string, answer: string): Draft {
-  if (strip(answer)) return { kind: "pair", given, answer };
+  if (strip(answer)) return { kind: "masked", pieces: [given, answer], isFramed: true };
   return { kind: "dropped", reason: "with an empty answer" };
 }
 

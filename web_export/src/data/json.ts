@@ -39,7 +39,8 @@ export class JsonText {
   /** The line of the next character that is not space. */
   get line(): number {
     this.peek();
-    for (; this.counted < this.at; this.counted++) if (this.text[this.counted] === "\n") this.lines++;
+    for (; this.counted < this.at; this.counted++)
+      if (this.text[this.counted] === "\n") this.lines++;
     return this.lines;
   }
 
@@ -96,7 +97,8 @@ export class JsonText {
     const { text, at } = this;
     let end = at + 1;
     while (end < text.length && text[end] !== '"') end += text[end] === "\\" ? 2 : 1;
-    const escaped = (found: string, raw?: string) => (raw ? JSON.stringify(raw).slice(1, -1) : found);
+    const escaped = (found: string, raw?: string) =>
+      raw ? JSON.stringify(raw).slice(1, -1) : found;
     try {
       const value = JSON.parse(text.slice(at, end + 1).replace(CONTROL, escaped));
       this.at = end + 1;

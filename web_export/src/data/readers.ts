@@ -46,9 +46,10 @@ export async function readText(file: File, room: number): Promise<{ text: string
 async function unpacked(file: File, room: number): Promise<Uint8Array> {
   const tooLarge = new Declined(`A tab reads at most ${MAX_BYTES / 1e6} MB of data.`);
   if (file.size > room) throw tooLarge;
-  const bytes = await file.bytes().catch(() => {
+  const buffer = await file.arrayBuffer().catch(() => {
     throw new DataError(`${file.name} cannot be opened. Choose files, not a folder.`);
   });
+  const bytes = new Uint8Array(buffer);
   if (bytes[0] !== 0x1f || bytes[1] !== 0x8b) return bytes;
   const reader = file.stream().pipeThrough(new DecompressionStream("gzip")).getReader();
   const chunks = [];
@@ -56,7 +57,7 @@ async function unpacked(file: File, room: number): Promise<Uint8Array> {
     const { done, value } = await reader.read().catch(() => {
       throw new DataError(`${file.name} is a damaged or incomplete gzip file.`);
     });
-    if (done) return new Blob(chunks).bytes();
+    if (done) return new Uint8Array(await new Blob(chunks).arrayBuffer());
     chunks.push(value);
     size += value.length;
   }
@@ -64,7 +65,11 @@ async function unpacked(file: File, room: number): Promise<Uint8Array> {
   throw tooLarge;
 }
 
-export function* readRecords(text: string, name: string, columns: Recogniser): Generator<DataRecord> {
+export function* readRecords(
+  text: string,
+  name: string,
+  columns: Recogniser,
+): Generator<DataRecord> {
   const kind = KINDS.get(suffixOf(name));
   const place = (line: number) => `${name}, line ${line}`;
   if (!kind) {
@@ -101,6 +106,8 @@ function* jsonValues(json: JsonText, place: (line: number) => string): Generator
       json.expect("]");
     }
   } catch (error) {
-    throw error instanceof DataError ? new DataError(`${place(json.line)}: ${error.message}`) : error;
+    throw error instanceof DataError
+      ? new DataError(`${place(json.line)}: ${error.message}`)
+      : error;
   }
 }

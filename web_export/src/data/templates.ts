@@ -24,7 +24,9 @@ export class Templates {
     this.variables = [...new Set(every(1))];
     const hasSyntax = every(0).some((literal) => /\{([{%#]|$)/.test(literal));
     if (hasSyntax || this.variables.some((name) => JINJAS_OWN.test(name))) {
-      throw new Declined("Its data templates do more than fill in columns, which is all a tab can.");
+      throw new Declined(
+        "Its data templates do more than fill in columns, which is all a tab can.",
+      );
     }
   }
 

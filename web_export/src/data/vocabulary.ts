@@ -18,7 +18,13 @@ interface Step {
 export interface VocabularyFile {
   normalizer: object | null;
   pre_tokenizer: Step | null;
-  added_tokens: { id: number; content: string; lstrip: boolean; rstrip: boolean }[];
+  added_tokens: {
+    id: number;
+    content: string;
+    special: boolean;
+    lstrip: boolean;
+    rstrip: boolean;
+  }[];
   model: { vocab: Record<string, number>; merges?: unknown; dropout?: number | null };
 }
 
@@ -30,6 +36,8 @@ export class Vocabulary {
   readonly eosId: number;
   /** What the tokenizer puts before a text: one id, or none. */
   readonly bos: number[];
+  /** The tokens that may close a turn of a chat. */
+  readonly markers: string[];
   /** The bytes that each token spells. */
   readonly widths: number[] = [];
 
@@ -42,7 +50,12 @@ export class Vocabulary {
     for (const { id, content } of file.added_tokens) this.widths[id] = byteLength(content);
     const eos = file.added_tokens.find(({ content }) => content === config.eos_token);
     this.eosId = eos?.id ?? file.model.vocab[config.eos_token];
-    this.bos = this.tokenizer.encode("a").slice(0, 1).filter((id) => id !== file.model.vocab.a);
+    const special = file.added_tokens.filter((token) => token.special);
+    this.markers = [config.eos_token, ...special.map(({ content }) => content)];
+    this.bos = this.tokenizer
+      .encode("a")
+      .slice(0, 1)
+      .filter((id) => id !== file.model.vocab.a);
   }
 
   /** The ids of a long text, in parts. */
@@ -67,6 +80,8 @@ function spellsBytes({ normalizer, pre_tokenizer, added_tokens, model }: Vocabul
     !last.add_prefix_space &&
     others.every(({ type }) => type === "Digits") &&
     Boolean(model.merges && !model.dropout && "a" in model.vocab) &&
-    !added_tokens.some(({ content, lstrip, rstrip }) => lstrip || rstrip || content.search(CUT) >= 0)
+    !added_tokens.some(
+      ({ content, lstrip, rstrip }) => lstrip || rstrip || content.search(CUT) >= 0,
+    )
   );
 }

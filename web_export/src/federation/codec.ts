@@ -6,7 +6,15 @@
  */
 
 import { sha256 } from "@noble/hashes/sha2.js";
-import { bytesOf, headroom, type Integers, keystream, type Lane, type Narrow, zeros } from "./lanes";
+import {
+  bytesOf,
+  headroom,
+  type Integers,
+  keystream,
+  type Lane,
+  type Narrow,
+  zeros,
+} from "./lanes";
 import { sizeOf, split, totalSize } from "./layout";
 import type { Layout, Plan, TensorInfo } from "./messages";
 import { statistics } from "./scores";

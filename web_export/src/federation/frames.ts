@@ -56,7 +56,9 @@ export class Assembler {
     const { v: version, size, ...fields } = Object(header);
     if (!Number.isInteger(version)) throw new ProtocolError("a message has no protocol version");
     if (version !== VERSION) {
-      throw new ProtocolError(`protocol version ${version} met version ${VERSION}. Reload the page`);
+      throw new ProtocolError(
+        `protocol version ${version} met version ${VERSION}. Reload the page`,
+      );
     }
     const { success, output, issues } = safeParse(DOWN, fields, { abortEarly: true });
     if (!success) throw new ProtocolError(`a message has a bad ${getDotPath(issues[0])}`);

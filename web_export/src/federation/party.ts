@@ -85,7 +85,10 @@ export class Party {
     return { type: "Ready", models: [this.model, this.proposal].flatMap((copy) => copy?.id ?? []) };
   }
 
-  async handle({ message, payload }: Envelope<Down>, goOn: GoOn): Promise<Envelope<Up> | undefined> {
+  async handle(
+    { message, payload }: Envelope<Down>,
+    goOn: GoOn,
+  ): Promise<Envelope<Up> | undefined> {
     if (message.type === "Use") this.use(message.model);
     else if (message.type === "Weights") this.receive(message, payload ?? new Uint8Array());
     else if (message.type === "Sync") return { message: { type: "Synced" } };

@@ -41,4 +41,5 @@ export function scoreSummand(heldOut: Score, ruined: boolean, parties: number): 
 }
 
 /** Unlike `Math.min`, it caps NaN too. */
-const atMost = (limit: number, value: number) => (value < limit ? value : limit);
+const atMost = (limit: number, value: number) =>
+  Number.isNaN(value) ? limit : Math.min(limit, value);

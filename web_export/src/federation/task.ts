@@ -4,6 +4,7 @@ export interface DataSpec {
   holdout: number;
   columns: Record<string, string | null>;
   templates: Record<string, string | null>;
+  chat_template: string | null;
   truncate: boolean;
   packing: boolean;
   padding_side: "left" | "right";

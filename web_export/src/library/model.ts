@@ -23,16 +23,19 @@ interface Encoded {
   endOfTurn?: number;
 }
 
+/** What gives the logits. A tab that trains has its own. */
+export type Reader = Pick<Decoder, "backend" | "read" | "rewind" | "dispose">;
+
 export class LanguageModel implements Model {
   readonly info: ModelInfo;
   private readonly sessions = new Set<Memory>();
   private busySince = performance.now();
 
   constructor(
-    private readonly decoder: Decoder,
+    private readonly decoder: Reader,
     readonly tokenizer: Tokenizer,
     private readonly chat: Chat | undefined,
-    private readonly metadata: Metadata,
+    private readonly metadata: Omit<Metadata, "probe">,
     problems: string[],
   ) {
     const { title, parameters, contextLength } = metadata;
@@ -161,7 +164,7 @@ async function joined(pieces: AsyncIterable<string>): Promise<string> {
 }
 
 /** Lets waiting events run. A timer would be slowed to once a second in a hidden tab. */
-function nextTask(): Promise<void> {
+export function nextTask(): Promise<void> {
   return new Promise((resolve) => {
     const { port1, port2 } = new MessageChannel();
     port1.onmessage = () => resolve(port1.close());
