@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from disco_py.aggregator.members import (
     AbandonedError,
+    BadSumError,
     Member,
     RejectedError,
     Steps,
@@ -27,7 +28,7 @@ from disco_py.protocol.messages import (
     Summand,
     Unmask,
 )
-from disco_py.protocol.unmasking import Ring, UnmaskingError
+from disco_py.protocol.unmasking import Ring, UnmaskingError, WrongShareError
 
 PHASES: dict[Sum, Phase] = {"sketch": "averaging", "update": "averaging", "score": "scoring"}
 
@@ -155,6 +156,8 @@ class Sums:
         yield Wait(PHASES[name], set(self.members), Reveal, accept, name)
         try:
             ring.unmask(name, total, alive, dropped, revealed)
+        except WrongShareError as error:
+            raise BadSumError(str(error)) from None
         except UnmaskingError as error:
             raise AbandonedError(str(error)) from None
 

@@ -16,6 +16,10 @@ class UnmaskingError(Exception):
     """The masks cannot, or must not, be taken off. The message says why."""
 
 
+class WrongShareError(UnmaskingError):
+    pass
+
+
 def check_keys(keys: Keys) -> None:
     """Refuse keys that would fail in every neighbour's hands."""
     for key in (keys.channel, *keys.masks):
@@ -64,12 +68,12 @@ class Ring:
         for party in alive:
             seed = self._recover(party, revealed)
             if commitment(seed) != self.keys[party].seeds[number]:
-                raise UnmaskingError("a participant sent a wrong share")
+                raise WrongShareError("a participant sent a wrong share")
             apply_mask(total, seed, -1)
         for party in dropped:
             private = X25519PrivateKey.from_private_bytes(self._recover(party, revealed))
             if public_bytes(private) != self.keys[party].masks[number]:
-                raise UnmaskingError("a participant sent a wrong share")
+                raise WrongShareError("a participant sent a wrong share")
             for other in self.near(party, alive):
                 key = agree(private, self.keys[other].masks[number], b"mask")
                 apply_mask(total, key, 1 if party < other else -1)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disco_py.aggregator.members import AbandonedError
+from disco_py.aggregator.members import AbandonedError, BadSumError
 from disco_py.protocol import lanes, shamir
 from disco_py.protocol import messages as m
 from disco_py.protocol.masking import Masker, degree
@@ -68,7 +68,7 @@ def test_a_wrong_share_abandons_the_round_instead_of_ruining_it(federation):
 
     run = federation(3)
     run.wires[0].tamper = lie
-    with pytest.raises(AbandonedError, match="wrong share"):
+    with pytest.raises(BadSumError, match="wrong share"):
         run.round()
 
 
