@@ -49,7 +49,10 @@ def measure(case):
     from disco_py.aggregator.members import BadSumError
 
     job, variant, overrides, args = case
-    task = disco_py.load_task("wikitext", overrides=["federation.rounds=12", *overrides, *args.set])
+    task = disco_py.load_task(
+        "wikitext",
+        overrides=["federation.rounds=12", "training.eval_batches=4", *overrides, *args.set],
+    )
     sites = {"16 participants": 16, "one in five sends noise": 5}.get(job, 4)
     if job == "very different text":
         federation, learners = federate(task, [read(task, path) for path in args.mixed])

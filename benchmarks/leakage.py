@@ -4,7 +4,8 @@
 
 In one round of the reference job, 100 tokens that occur nowhere in the text are planted once each
 at one of four sites. Each view scores every token, and is judged by how often a planted token
-outscores an unused one (AUC: 0.5 is chance, 1 is certainty).
+outscores an unused one (AUC: 0.5 is chance, 1 is certainty), and by how many unused tokens
+score as high as the median planted one.
 """
 
 import argparse
@@ -75,8 +76,8 @@ def views(data, updates):
     for name, score in scores.items():
         planted, others = score[unused[:PLANTED], None].astype(float), score[unused[PLANTED:]]
         auc = (planted > others).mean() + (planted == others).mean() / 2
-        certain = (planted > others.max()).sum()
-        print(f"  {name:32}AUC {auc:.2f}   above every unused token: {certain} of {PLANTED}")
+        rivals = (others >= np.median(planted)).sum()
+        print(f"  {name:32}AUC {auc:.2f}  {rivals:6,} of {len(others):,} unused score as high")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from disco_py.task.base import Base, Pins, pin, resolve_base
 from disco_py.task.resolve import resolve_tokenizer
 from disco_py.task.schema import Task
 from disco_py.task.section import Section, validate
-from disco_py.task.tokenizer import FILES, Tokenizer
+from disco_py.task.tokenizer import FILES, VOCABULARY_FILE, Tokenizer
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
@@ -180,6 +180,9 @@ class RunFolder:
 
     def _resolve(self) -> None:
         self.tokenizer = resolve_tokenizer(self.task.tokenizer)
+        if template := self.task.data.chat_template:  # the model is prompted as it was trained
+            vocabulary = self.tokenizer.files[VOCABULARY_FILE]
+            self.tokenizer = Tokenizer.assemble(vocabulary, self.tokenizer.special_tokens, template)
         self.base = resolve_base(self.task, self.tokenizer)
 
     def _pin_base(self) -> Pins:

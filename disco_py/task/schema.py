@@ -91,7 +91,7 @@ class TrainingSpec(Section):
     """Largest norm of a step's gradient, or null for no clipping."""
     precision: Literal["auto", "float32"] = "auto"
     """auto: matrix products in bfloat16 on hardware that has it."""
-    eval_batches: int = Field(default=4, ge=1, le=100_000)
+    eval_batches: int = Field(default=2, ge=1, le=100_000)
     """Most batches of held-out data that are scored in each round."""
 
 

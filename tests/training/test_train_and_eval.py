@@ -83,6 +83,15 @@ def test_another_run_never_overwrites_this_one(run, prose, change, words):
     assert weights(run) == before
 
 
+def test_a_tasks_chat_template_goes_with_its_model(tmp_path):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+    task = TASK | {"data": {"chat_template": template}, "federation": {"rounds": 1}}
+    run = disco_py.train(task, [{"messages": turns}] * 20, tmp_path)
+    for folder in (run.model, run.web):
+        assert AutoTokenizer.from_pretrained(folder).chat_template == template
+
+
 def test_a_task_too_large_for_the_machine_is_refused_before_it_is_built(prose, tmp_path):
     model = {"preset": "gpt2", "context_length": 8192}
     with pytest.raises(DiscoError, match="GiB of memory"):
