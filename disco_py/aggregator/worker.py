@@ -52,7 +52,7 @@ def _jobs() -> dict[str, Callable[..., Any]]:
     from disco_py.model.build import build_model
     from disco_py.model.device import choose_hardware
     from disco_py.model.store import Model
-    from disco_py.runs.checkpoints import read_checkpoint
+    from disco_py.runs.checkpoints import read_weights
     from disco_py.runs.folder import base_in, read_record, read_tokenizer
     from disco_py.runs.publish import check_publishable, publish
     from disco_py.training.objective import Objective
@@ -67,7 +67,7 @@ def _jobs() -> dict[str, Callable[..., Any]]:
     def load(folder: str, checkpoint: str) -> tuple[Task, Model]:
         if folder not in models:
             models[folder] = build(Path(folder))
-        models[folder][1].set_weights(read_checkpoint(Path(checkpoint)).weights)
+        models[folder][1].set_weights(read_weights(Path(checkpoint)))
         return models[folder]
 
     def describe_job(task: dict[str, Any], files: dict[str, str], base: dict[str, str]) -> object:

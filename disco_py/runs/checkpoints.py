@@ -91,6 +91,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
     raise _DamagedError(f"The checkpoint {path} is damaged.")
 
 
+def read_weights(path: Path) -> Vector:
+    """The weights alone, of a checkpoint that the caller has just written or checked."""
+    with safe_open(path, "numpy") as file:
+        weights: Vector = file.get_tensor("weights")
+    return weights
+
+
 def unsaved(what: str, place: Path, error: Exception) -> DiscoError:
     cause = getattr(error, "strerror", None) or error
     return DiscoError(
