@@ -23,7 +23,12 @@ def _tasks(args: argparse.Namespace) -> None:
         from disco_py.task.resolve import resolve_tokenizer
 
         task = task_from(args, args.task)
-        resolve_base(task, resolve_tokenizer(task.tokenizer), weights=False)
+        tokenizer = resolve_tokenizer(task.tokenizer)
+        resolve_base(task, tokenizer, weights=False)
+        if task.data.chat_template or any(text for _, text in task.data.templates):
+            from disco_py.data.formats import check_templates
+
+            check_templates(task.data, tokenizer)
         print(json.dumps(task.model_dump(mode="json"), indent=2))
     else:
         tasks = [load_task(task, overrides=args.set) for task in load_registry(args.registry)]

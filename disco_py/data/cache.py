@@ -30,7 +30,7 @@ from disco_py.data.encode import Examples
 from disco_py.errors import DiscoError
 from disco_py.files import cache_root, write_atomic
 
-VERSION = 1
+VERSION = 2
 """Raise it whenever the files, or the examples that some input yields, change."""
 ARRAYS = {"tokens": ("<i4", 2), "examples": ("<i8", 1), "sequences": ("<i8", 3)}
 MANIFEST = "entry.json"

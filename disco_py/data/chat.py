@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from disco_py.data.pretokenized import as_list
+from disco_py.data.pretokenized import as_list, described
 from disco_py.data.sandbox import Sandbox
 from disco_py.errors import DiscoError, suggest
 from disco_py.task.data import DataSpec
@@ -30,7 +30,7 @@ def messages(cell: Any) -> list[dict[str, Any]]:
     turns = as_list(cell)
     turns = turns.tolist() if hasattr(turns, "tolist") else turns or []
     if not isinstance(turns, list | tuple):
-        raise DiscoError(f"the messages should be a list, not {str(cell)[:60]}.")
+        raise DiscoError(f"the messages should be a list, not {described(cell)}.")
     return [_message(turn, number) for number, turn in enumerate(turns, start=1)]
 
 

@@ -58,6 +58,13 @@ class Recogniser:
     def wanted(self, column: str) -> bool:
         return WHOLE_ROW in self._variables or fold(column) in self._known
 
+    def check_text_file(self, name: str) -> None:
+        if self._own.keys() & ROLES and "text" not in self._formats:
+            raise DiscoError(
+                f"{name} is read as plain text, which has no columns for --column to name. "
+                "If it is a table, end its name in .csv, .tsv or .jsonl."
+            )
+
     def is_header(self, cells: list[str]) -> bool:
         try:
             shape = self.shape(cells, inputs_are_ids=True)
@@ -91,6 +98,8 @@ class Recogniser:
                 return Shape(format, columns, variables)
             for extra in EXTRAS.get(format, ()):
                 name = column(extra)
+                if name is None and extra in self._own:
+                    raise DiscoError(self._explain([str(name) for name in names]))
                 # Whoever maps the input has said what all of it is.
                 chosen = extra == "instruction" and "input" in self._mapped
                 if name is not None and name not in columns.values() and not chosen:
@@ -101,7 +110,8 @@ class Recogniser:
     def _explain(self, names: list[str]) -> str:
         listed = ", ".join(f'"{name[:40]}"' for name in names[:20]) or "none"
         for role, name in self._mapped.items():
-            if fold(name) not in map(fold, names) and role in FORMATS[self._formats[-1]]:
+            needed = role in FORMATS[self._formats[-1]] or role in pretokenized.COLUMNS
+            if needed and fold(name) not in map(fold, names):
                 return (
                     f'there is no column "{name}" for the {role}. The columns are {listed}. '
                     f"Name one with --column {role}=COLUMN."

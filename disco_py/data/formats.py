@@ -37,8 +37,7 @@ class Formatter:
     ) -> None:
         self.spec, self.tokenizer, self.options = spec, tokenizer, options
         self.context_length = context_length
-        templates = {role: text for role, text in spec.templates if text is not None}
-        self._templates = Sandbox(templates) if templates else None
+        self._templates = _compiled(spec)
         self._chat: Sandbox | None = None
         variables = self._templates.variables if self._templates else ()
         self._recogniser = Recogniser(spec, options.columns, variables)
@@ -58,6 +57,7 @@ class Formatter:
         shapes: dict[tuple[Any, ...], Shape | None] = {}
         for unit, number, row in records:
             if type(row) is RunningText:
+                self._recogniser.check_text_file(unit)
                 _note(counts, "text")
                 yield from self._document(row.chunks, counts)
                 continue
@@ -88,7 +88,7 @@ class Formatter:
         inputs = (as_list(cell) for name, cell in row.items() if fold(name) == "inputs")
         are_ids = any(np.iterable(cell) and not isinstance(cell, str) for cell in inputs)
         shape = self._recogniser.shape(row, are_ids)
-        if shape.variables is None and any(row[name] is None for name in shape.columns.values()):
+        if shape.variables is None and all(row[name] is None for name in shape.columns.values()):
             with suppress(DiscoError):
                 filled = [name for name, cell in row.items() if cell is not None]
                 shape = self._recogniser.shape(filled, are_ids)
@@ -149,6 +149,18 @@ class Formatter:
             return ()
         text = (given + answer)[: self._longest]
         return (Masked(text, (len(given), len(text)), True),)
+
+
+def check_templates(spec: DataSpec, tokenizer: Tokenizer) -> None:
+    """Raise if one of a task's own templates is not valid Jinja."""
+    _compiled(spec)
+    if spec.chat_template:
+        chat.sandbox(spec, tokenizer)
+
+
+def _compiled(spec: DataSpec) -> Sandbox | None:
+    templates = {role: text for role, text in spec.templates if text is not None}
+    return Sandbox(templates) if templates else None
 
 
 def _note(counts: Counts, format: str) -> None:

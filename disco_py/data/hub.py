@@ -69,6 +69,8 @@ def _select(
     options: ReadOptions,
     address: str,
 ) -> list[str]:
+    if inside and options.config and options.config not in inside.split("/"):
+        raise DiscoError(f"{address}: choose its files by a path or by --config, not by both.")
     if inside in paths:
         return [inside]
     paths = [path for path in paths if _is_data(path)]

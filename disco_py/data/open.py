@@ -126,7 +126,7 @@ def _resolve(given: list[OneSource], options: ReadOptions) -> list[Source]:
                 f"The data is a mapping of {', '.join(map(str, list(item)[:10]))}. "
                 "Pass one split of a DatasetDict, or a list of dicts."
             )
-        elif hasattr(item, "to_dict") and hasattr(item, "iloc"):
+        elif hasattr(item, "to_dict") and hasattr(item, "itertuples"):
             sources[id(item)] = Rows(item.to_dict("records"))
         elif isinstance(item, Iterable):
             sources[id(item)] = Rows(item)

@@ -32,6 +32,13 @@ def as_list(cell: Any) -> Any:
     return cell
 
 
+def described(cell: Any) -> str:
+    """A cell that should have been a list. pandas prints one into a CSV as Python does."""
+    if isinstance(cell, str):
+        return f"the text {cell[:60]!r}. A list in a CSV cell must be JSON"
+    return str(cell)[:60]
+
+
 def check_row(
     cells: Mapping[str, Any], vocab_size: int, context_length: int, truncate: bool
 ) -> Tokenized:
@@ -83,7 +90,7 @@ def _integers(name: str, values: Any) -> Ints:
         and (array.clip(-1e15, 1e15).round() == array).all()
     ):
         return array.astype(np.int64)
-    raise DiscoError(f"{name} should be a list of whole numbers, not {str(values)[:60]}.")
+    raise DiscoError(f"{name} should be a list of whole numbers, not {described(values)}.")
 
 
 def _mask(name: str, columns: Mapping[str, Ints], length: int) -> Flags:

@@ -31,7 +31,7 @@ KINDS = {
     ".arrow": "arrow",
     ".feather": "arrow",
 }
-NOT_TEXT = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".xls", ".xlsx", ".ods", ".zip", ".zst", ".xz")
+NOT_TEXT = re.compile(r"\.(pdf|docx?|odt|rtf|xlsx?|ods|zip|zst|xz|bz2|7z|tar|tgz)(\.gz)?$")
 
 
 class RunningText(NamedTuple):
@@ -73,9 +73,9 @@ def kind_of(name: str) -> str:
 
 def read_file(file: IO[bytes], name: str, reading: Reading) -> Iterator[Record]:
     kind = kind_of(name)
-    if (suffix := PurePath(name).suffix.lower()) in NOT_TEXT:
+    if suffix := NOT_TEXT.search(name.lower()):
         raise DiscoError(
-            f"{name}: {suffix[1:].upper()} files cannot be read. Export or unpack it as text, "
+            f"{name}: {suffix[1].upper()} files cannot be read. Export or unpack it as text, "
             "CSV or JSON Lines, which may be gzipped."
         )
     with explained(name, reading.encoding):
@@ -137,7 +137,7 @@ def _lines(text: IO[str], name: str) -> Iterator[str]:
             raise too_long(f"{name}, line {number}")
         if "\0" in line:
             raise _not_text(name)
-        yield line
+        yield line.lstrip("\ufeff")  # files that were concatenated keep their byte order marks
 
 
 def too_long(place: str) -> DiscoError:
@@ -241,7 +241,8 @@ def _csv_rows(lines: Iterator[str], name: str, kind: str, reading: Reading) -> I
     head = list(islice(lines, TITLE_ROWS))
     skipped, separator = _find_header(head, "\t,;|" if kind == "tsv" else ",;\t|", reading)
     # A header typed as "a, b" shows that a space after the separator is not part of a cell.
-    spaced = f"{separator} " in "".join(head[skipped : skipped + 1])
+    names = next(csv.reader(head[skipped : skipped + 1], delimiter=separator), [])
+    spaced = any(name.startswith(" ") for name in names[1:])
     rest = chain(head[skipped:], lines)
     reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
     unit, number = f"{name}, line", skipped + 1
@@ -274,6 +275,7 @@ def _find_header(head: list[str], separators: str, reading: Reading) -> tuple[in
     """The lines above the header, and the separator. Failing that, the likeliest, for the error."""
     guesses = []
     above = dict.fromkeys(separators, 0)
+    full = dict.fromkeys(separators, 0)
     for skipped, line in enumerate(head):
         splits = [
             (next(csv.reader([line], delimiter=s, skipinitialspace=True), []), s)
@@ -281,11 +283,14 @@ def _find_header(head: list[str], separators: str, reading: Reading) -> tuple[in
         ]
         for cells, separator in sorted(splits, key=lambda split: -len(split[0])):
             filled = sum(map(bool, cells))
-            # One cell that says "text", under a row as full as its own, is data.
-            stands_out = filled > above[separator] or sum(map(reading.wanted, cells)) > 1
-            if stands_out and reading.is_header(cells):
+            # One cell that says "text" is data if the row just above is as full as its own, or
+            # if any above could be the header of them both.
+            fullest = filled > max(above[separator], full[separator])
+            if (fullest or sum(map(reading.wanted, cells)) > 1) and reading.is_header(cells):
                 return skipped, separator
             above[separator] = filled
+            if filled > 1 and all(cells[1:]):  # pandas gives its index no name
+                full[separator] = max(full[separator], len(cells))
             guesses.append((min(2, filled), -skipped, len(cells), separator))
     _, skipped, _, separator = max(guesses, default=(0, 0, 0, ","))
     return -skipped, separator

@@ -16,10 +16,10 @@ import xxhash
 from disco_py.data.readers import Number, Reading, Record, kind_of, read_file
 from disco_py.errors import DiscoError, suggest
 
-# What systems and `datasets` leave beside data.
+# What systems, editors and `datasets` leave beside data.
 CLUTTER = re.compile(
-    r"\..*|~\$.*|__macosx|__pycache__|thumbs\.db|desktop\.ini|_success"
-    r"|dataset_infos?\.json|dataset_dict\.json|state\.json",
+    r"\..*|~\$.*|.*~|.*\.bak|__macosx|__pycache__|thumbs\.db|desktop\.ini|_success"
+    r"|dataset_infos?\.json|dataset_dict\.json|state\.json|cache-[0-9a-f]{16}\w*\.arrow",
     re.IGNORECASE,
 )
 PAPERWORK = re.compile(r"(readme|licen[cs]e)(\..*)?", re.IGNORECASE)
@@ -163,6 +163,11 @@ def _walk(folder: Path) -> list[Path]:
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         seen.add(Path(parent).resolve())
+        if "dataset_dict.json" in names and len(folders) > 1:  # or its test split is trained on
+            raise DiscoError(
+                f"{parent} holds the splits {', '.join(sorted(folders))}. "
+                "Name the folder of each one that you want."
+            )
         folders[:] = sorted(
             name
             for name in folders

@@ -67,6 +67,14 @@ def test_a_trained_tokenizer_learns_its_text_and_replaces_nothing(disco, tmp_pat
     assert "not empty" in disco("tokenizer", "train", *arguments, ok=False).stderr
 
 
+@pytest.mark.parametrize("field", ["templates.text", "chat_template"])
+def test_checking_a_task_compiles_its_templates(field, capsys, monkeypatch):
+    monkeypatch.setattr("disco_py.cli.main._show_log", lambda: None)
+    assert main(["tasks", "demo", "--set", f"data.{field}={{{{ a }}}}"]) == 0
+    assert main(["tasks", "demo", "--set", f"data.{field}={{{{ a"]) == 1
+    assert "not valid Jinja" in capsys.readouterr().err
+
+
 def test_the_pipeline_imports_nothing_heavy():
     code = "import sys, disco_py.data; print({'torch', 'transformers', 'pyarrow'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -197,3 +197,19 @@ def test_a_process_that_ends_while_reading_ahead_exits_cleanly(hub, numbered, tm
     )
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, timeout=60)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"(8, 64)\n", b"")
+
+
+def test_a_path_finds_wikitexts_files_and_no_config_overrules_it(hub, read):
+    configs, splits = ("wikitext-2-raw-v1", "wikitext-2-v1"), ("test", "train", "validation")
+    files = {
+        f"{config}/{split}-00000-of-00001.parquet": parquet(
+            [{"text": ""}, {"text": config + split}]
+        )
+        for config in configs
+        for split in splits
+    }
+    hub.publish("owner/set", files)
+    path = f"{NAME}/wikitext-2-raw-v1/test-*.parquet"
+    assert [text for text, _ in read(path)] == ["wikitext-2-raw-v1test<|endoftext|>"]
+    with pytest.raises(DiscoError, match="not by both"):
+        read(path, options={"config": "wikitext-2-v1"})

@@ -30,6 +30,7 @@ CSV = 'input,output\nAgent: ,007\n"Say ""a, b""\nnow",NA\n'
         ("a.json", json.dumps(ROWS)),
         ("a.json", "\ufeff" + json.dumps(ROWS, indent=1).replace("\n", "\r\n")),
         ("a.csv", CSV),
+        ("a.csv", "\ufeff" + CSV.replace("007\n", '007\n\ufeff"input",output\n')),
         ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n")),
         ("a.csv", "My export, March\n\n" + CSV + ",\n\n"),
         ("a.csv", 'sep=;\n;INPUT ;Output;\n1;Agent: ;007;\n2;"Say ""a, b""\nnow";NA\n'),
@@ -57,6 +58,36 @@ def test_tables_and_objects_read_alike_whatever_their_unused_columns(read, tmp_p
     assert read(dataset.select([1, 0]).with_format("pandas")) == RIGHT[::-1]
     shouted = dataset.with_transform(lambda rows: {"text": [a.upper() for a in rows["input"]]})
     assert read(shouted)[0][0] == f"AGENT: {EOS}"
+
+
+def test_a_saved_dataset_gives_each_row_once_and_only_of_the_split_named(read, tmp_path):
+    dataset = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict(train=dataset, test=dataset).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path / "train").map(lambda row: {"n": 1})  # leaves its result there
+    (tmp_path / "train" / "old.jsonl~").write_text(LINES)
+    assert read(tmp_path / "train") == RIGHT
+    with pytest.raises(DiscoError, match="holds the splits test, train"):
+        read(tmp_path)
+    with pytest.raises(DiscoError, match="should be an object"):
+        read(dataset.to_pandas()["input"])
+
+
+def test_a_comma_in_an_unused_columns_name_takes_no_space_from_a_cell(read, tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,completion,"notes, misc"\nThe sky is, blue,\n')
+    assert read(tmp_path / "a.csv") == [(f"The sky is blue{EOS}", f" blue{EOS}")]
+
+
+def test_a_pair_with_a_null_answer_is_not_read_from_its_unused_text_column(read):
+    rows = [row | {"text": "unused"} for row in [*ROWS, {"input": "Why?", "output": None}]]
+    assert read(rows) == RIGHT
+
+
+def test_a_column_that_is_named_and_not_there_is_an_error(read, tmp_path):
+    (tmp_path / "a.txt").write_text("q\ta\nPeru?\tLima\n")
+    with pytest.raises(DiscoError, match=r"a\.txt is read as plain text"):
+        read(tmp_path / "a.txt", options={"columns": {"input": "q", "output": "a"}})
+    with pytest.raises(DiscoError, match='no column "mask" for the completion_mask'):
+        read([{"input_ids": [1, 2], "m": [0, 1]}], options={"columns": {"completion_mask": "mask"}})
 
 
 def test_a_table_may_keep_text_as_bytes_but_not_name_a_used_column_twice(read, tmp_path):
@@ -103,6 +134,11 @@ def test_another_encoding_is_refused_until_it_is_named(read, tmp_path):
         ("a.csv", b"text,Text\na,b\n", "two columns"),
         ("a.csv", b"Title\nfrage;antwort\na;b\n", '"frage", "antwort"'),
         ("a.csv", b"body,kind\nHello,text\nBye,text\n", '"body", "kind"'),
+        ("a.csv", b"body,kind\r\r\nHello,text\r\r\nBye,a b\r\r\n", '"body", "kind"'),
+        ("a.csv", b",body,kind\n0,Hello,text\n1,Bye,a b\n", '"body", "kind"'),
+        ("a.csv", b"body,kind\nHi,\nHello,text\nBye,a b\n", '"body", "kind"'),
+        ("a.csv", b"input_ids\n[1 2 3]\n", "line 2: .* must be JSON"),
+        ("a.tar.gz", gzip.compress(bytes(512)), "TAR files"),
         ("a.csv", b"output,id\na,1\n", 'no "input" among'),
         ("a.csv", b"input,output\n", "nothing to train on"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: not valid JSON"),
