@@ -179,7 +179,10 @@ class RunFolder:
         return record
 
     def _resolve(self) -> None:
+        from disco_py.data.formats import check_templates
+
         self.tokenizer = resolve_tokenizer(self.task.tokenizer)
+        check_templates(self.task.data, self.tokenizer)
         if template := self.task.data.chat_template:  # the model is prompted as it was trained
             vocabulary = self.tokenizer.files[VOCABULARY_FILE]
             self.tokenizer = Tokenizer.assemble(vocabulary, self.tokenizer.special_tokens, template)

@@ -114,6 +114,15 @@ def test_chats_give_the_same_ids_and_masks(compare, template):
         assert not compare({"a.jsonl": lines({"messages": bad})}, smol)
 
 
+def test_tables_that_invite_a_misreading_are_read_alike(compare):
+    for table in ["body,kind\r\r\nHello,text\r\r\nBye,a b", ",body,kind\n0,Hello,text\n1,Bye,a b"]:
+        assert not compare({"a.csv": table})
+    assert compare({"a.csv": 'prompt,completion,"notes, misc"\nThe sky is, blue,\n'})
+    assert compare({"a.csv": '\ufeffinput,output\na,b\n\ufeff"input",output\nc,d\n'})
+    rows = [{"input": "Why?", "output": answer, "text": "unused"} for answer in ("So", None)]
+    assert compare({"a.jsonl": lines(*rows)})
+
+
 def test_a_tokenizer_that_adds_bos_gets_it_once(compare, tokenizer):
     from tokenizers import Tokenizer as Backend
     from tokenizers.processors import TemplateProcessing

@@ -8,15 +8,18 @@ const TITLE_ROWS = 20;
 
 /** Each row, after the number of its first line. */
 export function* csvRows(
-  text: string,
+  content: string,
   name: string,
   separators: string,
   columns: Recogniser,
 ): Generator<[number, Row]> {
+  // Files that were concatenated keep their byte order marks.
+  const text = content.replace(/(?<=^|\n)\ufeff+/g, "");
   const head = text.split("\n", TITLE_ROWS);
   const [skipped, separator] = findHeader(head, separators, columns);
   // A header typed as "a, b" shows that a space after the separator is not part of a cell.
-  const spaced = head[skipped].includes(`${separator} `);
+  const [names] = records(head[skipped], separator, false);
+  const spaced = names?.cells.slice(1).some((cell) => cell.startsWith(" ")) ?? false;
   const body = text.slice(head.slice(0, skipped).reduce((sum, line) => sum + line.length + 1, 0));
   let header: string[] = [];
   let line = skipped + 1;
@@ -74,6 +77,7 @@ function* records(text: string, separator: string, spaced: boolean) {
 /** The lines above the header, and the separator. Failing that, the likeliest, for the error. */
 function findHeader(head: string[], separators: string, columns: Recogniser): [number, string] {
   const above = new Map<string, number>();
+  const full = new Map<string, number>();
   const guesses = [];
   for (const [skipped, line] of head.entries()) {
     const splits = [...separators].map((separator) => {
@@ -82,11 +86,16 @@ function findHeader(head: string[], separators: string, columns: Recogniser): [n
     });
     for (const { separator, cells } of splits.sort((a, b) => b.cells.length - a.cells.length)) {
       const filled = cells.filter(Boolean).length;
-      // One cell that says "text", under a row as full as its own, is data.
+      // One cell that says "text" is data if the row just above is as full as its own, or if any
+      // above could be the header of them both.
+      const widest = full.get(separator) ?? 0;
       const known = cells.filter((cell) => columns.wanted(cell)).length;
-      const standsOut = filled > (above.get(separator) ?? 0) || known > 1;
+      const standsOut = filled > Math.max(above.get(separator) ?? 0, widest) || known > 1;
       if (standsOut && columns.isHeader(cells)) return [skipped, separator];
       above.set(separator, filled);
+      if (filled > 1 && cells.slice(1).every(Boolean)) {
+        full.set(separator, Math.max(widest, cells.length)); // pandas gives its index no name
+      }
       guesses.push({ filled: Math.min(2, filled), skipped, width: cells.length, separator });
     }
   }

@@ -57,7 +57,7 @@ export class Formatter {
     const shape = this.recogniser.find(names, areIds);
     if (!shape) throw this.recogniser.explain(names);
     const isFilled = (name: string) => row.get(name) !== null;
-    if (shape.variables || [...shape.columns.values()].every(isFilled)) return shape;
+    if (shape.variables || [...shape.columns.values()].some(isFilled)) return shape;
     const filled = this.recogniser.find(names.filter(isFilled), areIds) ?? shape;
     return [...filled.columns.values()].some(isFilled) ? filled : undefined;
   }
