@@ -19,6 +19,8 @@ from disco_py.training.learner import Learner, Setting, in_turn
 
 log = logging.getLogger(__name__)
 
+LEAST_SHARE = 0.1  # of a new run's steps: a whole run leaves a few over, as its noise is rounded up
+
 
 class PrivateLearner(Learner):
     def _take(self, corpus: Corpus, setting: Setting) -> None:
@@ -54,12 +56,20 @@ class PrivateLearner(Learner):
         origins = [corpus.identity] if setting.ledger else corpus.origins
         self.ledger = Ledger(path, run, origins, task.privacy.dp, setting.dp_budget)
         self.exhausted = False
-        if not self.ledger.affordable(self._steps(1)) and not self.ledger.has_spent_in_run:
-            raise DiscoError(
-                f"This data has spent its privacy budget: {self.ledger}. Training on it again "
-                "weakens the guarantee. To accept that, set a higher total with --dp-budget."
-            )
+        if not self.ledger.has_spent_in_run:
+            self._check_budget(task.total_steps)
         log.info("Differential privacy: noise %.2f, spent so far %s.", self.noise, self.ledger)
+
+    def _check_budget(self, steps: int) -> None:
+        left = self.ledger.affordable(self._steps(steps))
+        state = f"{self.ledger}, which leaves {left} of this run's {steps} steps"
+        if left < LEAST_SHARE * steps:
+            raise DiscoError(
+                f"This data has spent its privacy budget, or has too small a one: {state}. More "
+                "training weakens the guarantee. To accept that, raise the total with --dp-budget."
+            )
+        if left < steps:
+            log.warning("This data's privacy budget will run out: it is at %s.", state)
 
     def place(self) -> dict[str, Any]:
         return {}  # each step samples anew

@@ -39,6 +39,8 @@ class Account(Section):
     epsilon: float
     delta: float
     history: list[Spending] = []  # noqa: RUF012 (pydantic copies it)
+    chosen: bool = False
+    """Whether the data's owner set `epsilon`."""
 
     def spent(self, *more: Spending) -> float:
         return epsilon_of([*self.history, *more], self.delta)
@@ -86,17 +88,16 @@ class Ledger:
     def __init__(
         self, path: Path, run: str, origins: Sequence[str], spec: DpSpec, budget: float | None
     ) -> None:
-        """A dataset's budget is that of its first task. Only its owner's `budget` moves it."""
+        """The first task to train on a dataset sets its budget. Only its owner's moves it."""
         if budget is not None and not 0 < budget < math.inf:
             raise DiscoError(f"The privacy budget must be above 0, not {budget}.")
         self.path = path
         self.keys = [f"run {run}", *origins]
+        self.fresh = Account(epsilon=spec.epsilon, delta=spec.delta)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with self._accounts() as accounts:
-            for key in self.keys:
-                accounts.setdefault(key, Account(epsilon=spec.epsilon, delta=spec.delta))
             for key in origins if budget is not None else ():
-                accounts[key] = accounts[key].model_copy(update={"epsilon": float(budget or 0)})
+                accounts[key] = accounts[key].model_copy(update={"epsilon": budget, "chosen": True})
 
     def spend(self, wanted: Spending) -> int:
         """Write down as many of the steps as every account allows, and return how many."""
@@ -121,7 +122,9 @@ class Ledger:
         return bool(self.accounts[self.keys[0]].history)
 
     def __str__(self) -> str:
-        account = max((self.accounts[key] for key in self.keys), key=Account.spent)
+        account = min(
+            (self.accounts[key] for key in self.keys), key=lambda a: a.epsilon - a.spent()
+        )
         return f"epsilon {account.spent():.2f} of {account.epsilon:g}, at delta {account.delta:g}"
 
     def _record(self, accounts: dict[str, Account], like: Spending, steps: int) -> None:
@@ -137,9 +140,12 @@ class Ledger:
             stored: dict[str, Any] = {"accounts": {}}
             if self.path.exists():
                 stored = read_json(self.path, 1)
-            self.accounts = dict(validate(_Book, stored, str(self.path)).accounts)
+            book = validate(_Book, stored, str(self.path))
+            self.accounts = dict.fromkeys(self.keys, self.fresh) | book.accounts
             yield self.accounts
-            write_atomic(self.path, _Book(accounts=self.accounts).model_dump_json().encode(), 0o600)
+            # A task that never took a step must not fix the budget for those that follow.
+            used = {key: a for key, a in self.accounts.items() if a.history or a.chosen}
+            write_atomic(self.path, _Book(accounts=used).model_dump_json().encode(), 0o600)
 
 
 @cache

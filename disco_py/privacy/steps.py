@@ -54,8 +54,9 @@ class PrivateGradient:
         total = torch.zeros_like(self.trainer.gradient)
         for some in batched(sorted(rows, key=len), self.trainer.spec.batch_size):
             batch = self.layout.batch([[row] for row in some])
+            ids, positions, labels = tensors(batch, total.device)
             with warnings.catch_warnings(action="ignore"):  # of hooks on layers with frozen inputs
-                self.trainer.objective.backward(*tensors(batch, total.device), total.new_ones(()))
+                self.trainer.objective.backward(ids, positions, labels, total.new_ones(()))
             each = torch.cat([vars(p).pop("grad_sample").flatten(1) for p in self.parameters], 1)
             for parameter in self.parameters:
                 vars(parameter)["grad_sample"] = None

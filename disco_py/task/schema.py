@@ -126,7 +126,7 @@ class DpSpec(Section):
 
     epsilon: float = Field(gt=0, le=1000)
     """What the whole run may spend. Smaller is more private, and learns less."""
-    delta: float = Field(default=1e-5, gt=0, lt=1)
+    delta: float = Field(default=1e-5, gt=0, le=0.01)
     """Should be well below one over the number of rows."""
     clip_norm: float = Field(default=1.0, gt=0, le=1000)
     """Largest norm of one row's gradient."""

@@ -62,6 +62,11 @@ class Setting:
 
 def make_learner(setting: Setting, corpus: Corpus) -> "Learner":
     if setting.task.privacy.dp is None:
+        if setting.dp_budget is not None:
+            raise DiscoError(
+                f'Task "{setting.task.id}" has no differential privacy, so no --dp-budget can '
+                "hold. Use a task with privacy.dp, or leave the option out to train without it."
+            )
         return Learner(setting, corpus)
     try:
         from disco_py.privacy.learner import PrivateLearner

@@ -9,7 +9,7 @@ from opacus.accountants import RDPAccountant
 import disco_py
 from disco_py import DiscoError
 from disco_py.participant.party import Party
-from disco_py.privacy.ledger import noise_for
+from disco_py.privacy.ledger import Ledger, Spending, noise_for
 from disco_py.protocol import messages as m
 from disco_py.task.schema import DpSpec
 
@@ -93,6 +93,28 @@ def test_a_dataset_keeps_its_budget_across_restarts_runs_copies_and_edits(
     assert run(learner(task, copy, run="second", dp_budget=10.0), rounds=3)[1] == 15
 
 
+def test_the_few_steps_that_a_whole_run_leaves_over_start_no_other(base, task_on, learner, pairs):
+    task = task_on(base, DP, "federation.rounds=200")
+    first = learner(task, pairs, run="first")
+    assert first.ledger.spend(first._steps(1000)) == 1000
+    with pytest.raises(DiscoError, match=r"leaves [1-9]\d? of this run's 1000 steps"):
+        learner(task, pairs, run="second")
+
+
+def test_only_a_task_that_trains_or_the_owner_fixes_a_budget(tmp_path):
+    def opened(epsilon, data, budget=None):
+        return Ledger(tmp_path / "book.json", f"{epsilon}", [data], DpSpec(epsilon=epsilon), budget)
+
+    opened(50, "a"), opened(2, "b", budget=2.0)
+    assert opened(3, "a").spend(Spending(noise=2.0, rate=0.01, steps=1)) == 1
+    assert [opened(8, data).accounts[data].epsilon for data in "ab"] == [3, 2]
+
+
+def test_a_budget_is_not_ignored_by_a_task_without_privacy(base, task_on, learner, pairs):
+    with pytest.raises(DiscoError, match="has no differential privacy"):
+        learner(task_on(base), pairs, dp_budget=3.0)
+
+
 def test_steps_that_were_cut_short_are_not_charged(base, task_on, learner, pairs):
     each = learner(task_on(base, DP), pairs)
     _, score = each.train(each.layout.start(0), 1, lambda steps: steps < 2)
@@ -121,6 +143,8 @@ def test_what_it_cannot_cover_is_refused(base, task_on, learner, tmp_path):
     for model in ("model.lora=null", 'model={"preset": "gpt-nano"}'):
         with pytest.raises(DiscoError, match=r"privacy\.dp needs"):
             task_on(base, DP, model)
+    with pytest.raises(DiscoError, match="delta"):
+        task_on(base, DP, "privacy.dp.delta=0.9")
     (tmp_path / "notes.txt").write_text("One long document. " * 500)
     with pytest.raises(DiscoError, match="A text file is one row"):
         learner(task_on(base, DP), tmp_path / "notes.txt")
