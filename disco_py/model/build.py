@@ -1,8 +1,8 @@
 """The model that a task describes: a preset, or a pretrained one with or without adapters."""
 
 import math
+import re
 import warnings
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -18,7 +18,7 @@ from transformers import (
 
 from disco_py.errors import DiscoError
 from disco_py.files import read_json
-from disco_py.model.store import Model, first_line
+from disco_py.model.store import Model, first_line, load_module
 from disco_py.protocol.layout import Layout, TensorInfo
 from disco_py.task.base import CONFIG, Base, check_family
 from disco_py.task.schema import PRESETS, LoraSpec, ModelSpec
@@ -65,9 +65,12 @@ def configure(spec: ModelSpec, tokenizer: Tokenizer, base: Base) -> PretrainedCo
     settings["bos_token_id"] = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
     settings["eos_token_id"] = tokenizer.eos_id
     try:
-        return CLASSES[family][0](**settings)
+        config = CLASSES[family][0](**settings)
     except Exception as error:  # Transformers raises several kinds for a bad value
         raise DiscoError(f"The model's {CONFIG} is not valid: {first_line(error)}") from None
+    if config.num_hidden_layers < 1:
+        raise DiscoError(f"The model's {CONFIG} is not valid: it has no layers.")
+    return config
 
 
 def build_model(
@@ -89,21 +92,15 @@ def build_model(
 def _load(config: PretrainedConfig, base: Base) -> PreTrainedModel:
     try:
         weights: dict[str, torch.Tensor] = {}
-        for name in base.keys() - {CONFIG}:
+        for name in sorted(base.keys() - {CONFIG}):
             weights |= load_file(base[name])
-        loaded: Any = CLASSES[config.model_type][1].from_pretrained(
-            None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
-        )
-    except (ValueError, RuntimeError, KeyError, SafetensorError) as error:
-        raise DiscoError(f"The pretrained weights cannot be loaded: {first_line(error)}") from None
-    module, report = loaded
-    if missing := sorted(report["missing_keys"]):
+        return load_module(CLASSES[config.model_type][1], None, config=config, state_dict=weights)
+    except SafetensorError as error:
         raise DiscoError(
-            f"The pretrained model lacks {len(missing)} weights, such as {missing[0]}."
-        )
-    assert isinstance(module, PreTrainedModel)
-    module.eval()
-    return module
+            f"The pretrained model's {name} is damaged ({first_line(error)}). Download it again."
+        ) from None
+    except DiscoError as error:
+        raise DiscoError(f"The pretrained model cannot be loaded: {error}") from None
 
 
 def _with_adapters(
@@ -122,7 +119,10 @@ def _with_adapters(
     with warnings.catch_warnings(action="ignore"):
         adapted = peft.get_peft_model(module, config)
     assert isinstance(adapted, peft.PeftModel)
-    adapted.peft_config["default"].base_model_name_or_path = name
+    # peft keeps a Hub name's revision in a field of its own.
+    pinned = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)@(.+)", name or "")
+    saved = adapted.peft_config["default"]
+    saved.base_model_name_or_path, saved.revision = pinned.groups() if pinned else (name, None)
     frozen = {name: a for name, a in module.named_parameters() if ".lora_A." in name}
     # Drawn as a run's start is, and not by torch, whose generator may change between releases.
     layout = Layout(

@@ -201,15 +201,15 @@ class _CachedBatch:
         ids = [[0] * (new - len(window)) + window[-new:] for window in windows]
         padding = torch.tensor([[longest - len(window)] for window in windows], device=device)
         positions = torch.arange(longest, device=device) - padding
-        hidden = self.module.base_model(
+        logits: Tensor = self.module(
             input_ids=torch.tensor(ids, device=device),
             attention_mask=positions >= 0,
             position_ids=positions[:, -new:].clamp_min(0),
             use_cache=True,
+            logits_to_keep=1,
             **self.cache_argument,
-        ).last_hidden_state
-        logits: Tensor = self.module.get_output_embeddings()(hidden[:, -1])
-        return logits
+        ).logits
+        return logits[:, -1]
 
 
 class _Decoder:

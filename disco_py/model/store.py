@@ -39,7 +39,10 @@ class Model:
 
     @property
     def context_length(self) -> int:
-        return int(self.module.config.max_position_embeddings)
+        config = self.module.config
+        if not hasattr(config, "max_position_embeddings"):
+            raise DiscoError(f'Models of type "{config.model_type}" are not supported.')
+        return int(config.max_position_embeddings)
 
     @property
     def cache_parameter(self) -> str:
@@ -124,23 +127,45 @@ def load_model(model: Model | PathLike) -> Model:
         raise DiscoError(f"{reference} is not a model folder: it has no config.json.{hint}")
     name, _, revision = (str(path), "", "") if path.is_dir() else reference.partition("@")
     try:
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        module = load_module(
+            transformers.AutoModelForCausalLM,
             name,
             revision=revision or "main",
-            dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
-            output_loading_info=True,
         )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        if not path.is_dir() and isinstance(error, OSError | ValueError):
+    except DiscoError as error:
+        if not path.is_dir() and isinstance(error.__context__, OSError | ValueError):
             cause = "there is no such folder, and the Hugging Face Hub did not supply it"
-            raise DiscoError(f'model "{reference}": {cause}. {first_line(error)}') from None
-        raise DiscoError(f'model "{reference}" cannot be loaded: {first_line(error)}') from None
-    module, report = loaded
+            raise DiscoError(f'model "{reference}": {cause}. {error}') from None
+        raise DiscoError(f'model "{reference}" cannot be loaded: {error}') from None
+    return Model(module, resolve_tokenizer(reference))
+
+
+def load_module(kind: Any, source: str | None, **settings: Any) -> PreTrainedModel:
+    """`kind.from_pretrained` in float32, with no weight left at random."""
+    try:
+        module, report = kind.from_pretrained(
+            source,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+            # Left to the config, these can name a kernel to download and run.
+            attn_implementation=None,
+            experts_implementation=None,
+            **settings,
+        )
+    except (OSError, SafetensorError) as error:
+        raise DiscoError(first_line(error)) from None
+    except Exception as error:  # a bad value in the config can raise any kind
+        raise DiscoError(f"check its config.json. {first_line(error)}") from None
     if missing := sorted(report["missing_keys"]):
-        raise DiscoError(f'model "{reference}" lacks {len(missing)} weights, such as {missing[0]}.')
-    return Model(module.eval(), resolve_tokenizer(reference))
+        raise DiscoError(f"it lacks {len(missing)} weights, such as {missing[0]}.")
+    if unfit := sorted(report["mismatched_keys"]):
+        raise DiscoError(f"{unfit[0][0]} is not of the shape that its config.json gives.")
+    assert isinstance(module, PreTrainedModel)
+    module.eval()
+    return module
 
 
 def first_line(error: Exception) -> str:

@@ -19,7 +19,7 @@ from disco_py.task.tokenizer import VOCABULARY_FILE, Tokenizer
 
 log = logging.getLogger(__name__)
 
-CONFIG = "config.json"
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 NAME = r"config\.json|model(-[0-9]{1,6}-of-[0-9]{1,6})?\.safetensors"
 FAMILIES = ("gpt2", "llama")
 
@@ -51,13 +51,25 @@ def resolve_base(task: Task, tokenizer: Tokenizer, weights: bool = True) -> Base
         if not weights:
             return {}
         log.info("Fetching the weights of %s.", reference)
-        folder = locate(reference, [CONFIG, "model.safetensors", "model-*-of-*.safetensors"])
-        base = {path.name: path for path in folder.iterdir() if re.fullmatch(NAME, path.name)}
-        if len(base) < 2:
-            raise DiscoError("it has no model.safetensors. Other formats can hide code.")
+        folder = locate(reference, [CONFIG, WEIGHTS, INDEX, "model-*-of-*.safetensors"])
+        base = {name: folder / name for name in (CONFIG, *_weight_files(folder))}
     except DiscoError as error:
         raise DiscoError(f'model.pretrained "{reference}": {error}') from None
     return base
+
+
+def _weight_files(folder: Path) -> list[str]:
+    """Those that Transformers would load. Files of an earlier save may lie beside them."""
+    if (folder / WEIGHTS).is_file():
+        return [WEIGHTS]
+    if not (folder / INDEX).is_file():
+        raise DiscoError(f"it has no {WEIGHTS}, and no {INDEX}. Other formats can hide code.")
+    shards = read_json(folder / INDEX).get("weight_map")
+    names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
+    for name in names:
+        if not (re.fullmatch(NAME, name) and (folder / name).is_file()):
+            raise DiscoError(f"its {INDEX} names {json.dumps(name)}, which is not a shard in it.")
+    return names
 
 
 def check_family(model_type: object) -> None:
@@ -83,7 +95,8 @@ def check_config(task: Task, tokenizer: Tokenizer, config: Mapping[str, Any]) ->
 def _check_vocabulary(task: Task, tokenizer: Tokenizer, own: Path) -> None:
     if task.tokenizer == task.model.pretrained or not own.is_file():
         return
-    theirs = read_json(own).get("model", {}).get("vocab")
+    model = read_json(own).get("model")
+    theirs = model.get("vocab") if isinstance(model, dict) else None
     if theirs != json.loads(tokenizer.files[VOCABULARY_FILE])["model"].get("vocab"):
         raise DiscoError(
             f'it was trained with other tokens than "{task.tokenizer}" has. '

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import disco_py
 from disco_py import DiscoError
-from disco_py.model.build import configure
+from disco_py.model.build import build_model, configure
 from disco_py.participant.pretrained import fetch_base, folder
 from disco_py.participant.remote import Remote
 from disco_py.task.base import resolve_base
@@ -176,3 +176,55 @@ def test_a_config_cannot_name_code_to_fetch(pretrained, task_on, tokenizer):
     extra = {"attn_implementation": "someone/kernel", "auto_map": {"AutoModel": "someone--x.Y"}}
     base["config.json"].write_text(json.dumps(stored | extra))
     assert "someone" not in repr(vars(configure(task.model, tokenizer, base)))
+
+
+def edit_config(folder, **changes):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("field", ["attn_implementation", "_attn_implementation"])
+def test_nor_can_that_of_a_model_which_is_only_loaded(pretrained, field):
+    edit_config(base := pretrained("llama"), **{field: "someone/kernel"})
+    assert disco_py.load_model(base).module.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt2", {"n_head": 0}),
+        ("gpt2", {"n_embd": "wide"}),
+        ("gpt2", {"n_embd": 64}),
+        ("gpt2", {"activation_function": "none"}),
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": "far"}}),
+    ],
+)
+def test_a_bad_config_is_named(pretrained, task_on, learner, pairs, family, changes):
+    edit_config(base := pretrained(family), **changes)
+    with pytest.raises(DiscoError, match=r"config\.json"):
+        learner(task_on(base), pairs)
+    with pytest.raises(DiscoError, match=r"config\.json"):
+        disco_py.load_model(base)
+
+
+def test_shards_of_an_earlier_save_are_left_out(pretrained, task_on, learner, pairs, tokenizer):
+    base, whole = Path(pretrained("gpt2")), Path(pretrained("gpt2"), "model.safetensors")
+    AutoModelForCausalLM.from_pretrained(base).save_pretrained(base, max_shard_size="200KB")
+    (base / "model.safetensors").unlink(missing_ok=True)
+    stale = Path(pretrained("gpt2", initializer_range=0.5), "model.safetensors")
+    shutil.copy(stale, base / "model-00009-of-00009.safetensors")
+    task = task_on(str(base))
+    assert_stock_loss(learner(task, pairs), base)
+    (base / "model.safetensors").write_bytes(whole.read_bytes()[:-9])
+    assert set(resolve_base(task, tokenizer)) == {"config.json", "model.safetensors"}
+    with pytest.raises(DiscoError, match=r"model\.safetensors is damaged"):
+        learner(task, pairs)
+
+
+def test_an_adapter_names_its_base_and_revision_as_peft_reads_them(
+    pretrained, task_on, tokenizer, tmp_path
+):
+    base = resolve_base(task_on(pretrained("gpt2")), tokenizer)
+    build_model(task_on("owner/name@v2").model, tokenizer, base=base).save_adapter(tmp_path)
+    saved = json.loads((tmp_path / "adapter_config.json").read_text())
+    assert (saved["base_model_name_or_path"], saved["revision"]) == ("owner/name", "v2")

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from disco_py import DiscoError, generate, stream
+from disco_py import DiscoError, generate, load_model, stream
 from disco_py.model.build import build_model
 from disco_py.model.generate import Sampling, _Decoder
 from disco_py.task.schema import ModelSpec
@@ -108,3 +108,17 @@ def test_the_command_prints_what_the_function_returns(model, disco, tmp_path):
     model.save(tmp_path)
     printed = disco("generate", tmp_path, "A", "--max-new-tokens", 8, "--temperature", 0).stdout
     assert printed == generate(model, "A", max_new_tokens=8, temperature=0) + "\n"
+
+
+def test_a_model_that_scales_its_logits_is_sampled_by_them(pretrained):
+    plain, scaled = (pretrained("granite", logits_scaling=scale) for scale in (1.0, 8.0))
+    settings = {"max_new_tokens": 8, "seed": 0}
+    expected = generate(plain, "A", temperature=0.8, **settings)
+    assert generate(scaled, "A", temperature=0.1, **settings) == expected
+
+
+def test_a_model_with_no_context_length_is_refused(pretrained):
+    model = load_model(pretrained("bloom"))
+    del model.module.config.max_position_embeddings
+    with pytest.raises(DiscoError, match='"bloom" are not supported'):
+        generate(model, "A")
