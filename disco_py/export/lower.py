@@ -4,7 +4,6 @@ An entry takes the shape and type that PyTorch gave the result, then the operati
 with nodes in place of tensors. It need only be right: `optimize` makes the graph fast.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -248,8 +247,10 @@ def _embedding_backward(
     return g.scatter(g.reshape(dy, (count, dy.shape[-1])), g.reshape(ids, (count, 1)), height)
 
 
-def _mul(*factors: Node | float) -> Any:
-    return functools.reduce(functools.partial(elementwise, "Mul"), factors)
+def _mul(x: Node, *factors: Node | float) -> Node:
+    for factor in factors:
+        x = elementwise("Mul", x, factor)
+    return x
 
 
 def _add(a: Node, b: Node | float) -> Node:

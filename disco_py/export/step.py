@@ -43,7 +43,7 @@ class Step:
         self.model, self.task, self.length = model, task, task.model.context_length
         if rotary := getattr(module.base_model, "rotary_emb", None):
             module.base_model.rotary_emb = _Tabulated(rotary, self.length)
-        self.trained = list(model.trainable().values())
+        self.trained: list[Tensor] = list(model.trainable().values())
         self.table = module.get_output_embeddings().weight
         self.optimizer = Optimizer(module, task, torch.float32)
         self.tile = max(8, min(256, 2 ** int(math.log2(TILE_LOGITS / len(self.table)))))
@@ -66,7 +66,7 @@ class Step:
             "place": (1,),
         }
         if self.table.requires_grad:
-            shapes["sum_head"] = (width, height)
+            shapes["sum_head"] = (height, width)
         muon = self._muon_members()
         for i, tensor in enumerate(self.trained):
             kinds = ("weight", "sum") if tensor in muon else ("weight", "sum", "mean", "square")
@@ -124,7 +124,8 @@ class Step:
         losses = (hits + SMALLEST_PROBABILITY).log() * x["is_counted"]
         outputs = {"loss": x["loss"] - losses.sum(), "expected": probabilities @ table}
         if "sum_head" in x:
-            outputs["sum_head"] = x["sum_head"] + rows.t() @ probabilities
+            # This way round, since wasm is slower to rearrange a right side than to transpose.
+            outputs["sum_head"] = x["sum_head"] + probabilities.t() @ rows
         return outputs
 
     def _backward(
@@ -143,7 +144,7 @@ class Step:
         """Clip the mean gradient, and take the step. `rate` is the share of the peak rates."""
         sums = {tensor: x[f"sum_{i}"] for i, tensor in enumerate(self.trained)}
         if "sum_head" in x:
-            sums[self.table] = sums[self.table] + x["sum_head"].t()
+            sums[self.table] = sums[self.table] + x["sum_head"]
         # A row at a time, because wasm adds up in plain float32.
         squares = torch.cat([(s * s).sum(-1).view(-1) for s in sums.values()])
         norm, limit = squares.sum().sqrt() / x["tokens"], self.task.training.clip_norm

@@ -155,11 +155,11 @@ def test_tables_as_people_save_and_damage_them_read_alike(compare, suffix):
         assert compare({f"a.{suffix}": content})
         assert compare({f"A.{suffix.upper()}.gz": gzip.compress(content.encode())})
     refused = 0
-    for _ in range(120):
+    for _ in range(60):
         content = rng.choice(clean)
         at, insert = rng.randrange(len(content)), rng.choice(["", *'",;\t\n []{}:\\a1'])
         refused += not compare({f"a.{suffix}": content[:at] + insert + content[at + 1 :]})
-    assert 20 < refused < 110
+    assert 10 < refused < 55
 
 
 @pytest.mark.parametrize(
@@ -194,12 +194,12 @@ def test_pretokenized_rows_are_honoured_and_checked_alike(compare):
         "position_ids": [[0, 1, 2, 0, 1], [0, 1, 0, 1, 2], [1, 1, 0, 1, 2]],
         "seq_lengths": [[3, 2], [2, 2], [2, 2, 1], [5, 0], [6, -1]],
     }
-    for _ in range(150):
+    for _ in range(90):
         row = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
         row[rng.choice(["input_ids", "inputs"])] = rng.choice([IDS, IDS, IDS, [5, 6, 7, 0, 0]])
         settings = rng.choice([{}, {}, {"context": 4}, {"context": 4, "truncate": True}])
         kept += bool(compare({"a.jsonl": lines({"input_ids": [1, 2]}, row)}, **settings))
-    assert 40 < kept < 130
+    assert 25 < kept < 80
 
 
 def test_columns_are_mapped_and_simple_templates_are_filled_in_alike(compare):

@@ -45,9 +45,11 @@ def test_two_tabs_and_python_finish_a_masked_run_as_well_as_python_alone(
     for file, text in zip(files, texts, strict=True):
         file.write_text(text)
     task, pool = small_task(rounds=6, needed=3), ThreadPoolExecutor(3)
-    server = serve(task, out=tmp_path / "python")
-    list(pool.map(lambda file: disco_py.join(server.invite(), file), files))
-    reference = server.wait().metrics
+    with monkeypatch.context() as patch:
+        patch.setattr(Worker, "publish", lambda *arguments: None)
+        server = serve(task, out=tmp_path / "python")
+        list(pool.map(lambda file: disco_py.join(server.invite(), file), files))
+        reference = server.wait().metrics
 
     uploads, requests, feed = [], [], Assembler.feed
 
@@ -74,6 +76,7 @@ def test_two_tabs_and_python_finish_a_masked_run_as_well_as_python_alone(
     assert sum(b"Reveal" in frame[:20] for frame in uploads) == 3 * 3 * 6
     assert not gives_away(b"".join(uploads), tokenizer)
     assert gives_away(np.array(tokenizer.encode(SECRET), "i4").tobytes(), tokenizer)
+    assert any(request.url.endswith("tab/model.json") for request in requests)  # the worker's too
     for request in requests:
         assert (
             request.url.startswith((server.url, f"blob:{server.url}")) and request.method == "GET"
@@ -151,7 +154,7 @@ def test_pause_reload_an_outage_and_leaving_all_recover(page, serve, accessibili
     (identity,) = host().coordinator.members
 
     before = len(host().folder.metrics)
-    page.evaluate("for (const end = Date.now() + 2500; Date.now() < end; );")
+    page.evaluate("for (const end = Date.now() + 2000; Date.now() < end; );")
     assert len(host().folder.metrics) > before  # the worker needs nothing of the page
 
     press(page, "Pause")

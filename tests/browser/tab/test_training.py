@@ -63,7 +63,7 @@ class Pair:
         for index, (name, weight) in enumerate(self.model.trainable().items()):
             theirs = torch.from_numpy(sums[f"sum_{index}"]).view_as(weight)
             if weight is head:
-                theirs += torch.from_numpy(sums["sum_head"]).view_as(weight.T).T
+                theirs += torch.from_numpy(sums["sum_head"]).view_as(weight)
             error = (theirs / ours.tokens - weight.grad).norm() / weight.grad.norm()
             assert error < 1e-4, name
 

@@ -1,5 +1,6 @@
 /** Pieces that the participant's page and the dashboard share. */
 
+import { count } from "../data/text";
 import type { Task } from "../federation/task";
 import { authorization, find, show } from "../shared/dom";
 import { type Download, folderOf, get, type Status } from "./api";
@@ -53,7 +54,7 @@ export function describeModel({ model, training, federation }: Task): string {
   return [
     `${model.preset ?? model.pretrained}${model.lora ? " with LoRA" : ""}`,
     `context of ${model.context_length} tokens`,
-    `${federation.rounds} × ${training.steps_per_round} steps`,
+    `${count(federation.rounds, "round")} of ${count(training.steps_per_round, "step")}`,
   ].join(" · ");
 }
 
@@ -68,7 +69,7 @@ export function describePhase({ phase, round, rounds, present }: Status, task: T
     averaging: `${now}: averaging the updates`,
     scoring: `${now}: scoring the model`,
     saving: "Saving the model",
-    done: `Finished after ${round} ${round === 1 ? "round" : "rounds"}`,
+    done: `Finished after ${count(round, "round")}`,
     failed: "The run failed. The aggregator's terminal says why.",
   }[phase];
 }

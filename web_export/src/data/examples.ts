@@ -51,6 +51,7 @@ export async function readExamples(files: File[], reading: Reading): Promise<Exa
       );
     }
   }
+  reading.vocabulary.forgetWords();
   const examples = builder.finish();
   if (examples.counts.trained) return examples;
   const name = files[0].name + (files.length > 1 ? ` and ${files.length - 1} more` : "");
@@ -103,8 +104,7 @@ class Builder {
 
   private addDocument(text: string): void {
     const { vocabulary, contextLength } = this.reading;
-    const ids: number[] = [];
-    for (const passage of vocabulary.passages(text)) for (const id of passage) ids.push(id);
+    const ids = vocabulary.encode(text);
     this.frame({ ids, labels: [] });
     const { length } = ids;
     const starts = Array.from(
@@ -120,7 +120,7 @@ class Builder {
     const { vocabulary, contextLength } = this.reading;
     const longest = 2 * (contextLength + 16) * MAX_TOKEN_CHARACTERS;
     const text = pieces.join("").slice(0, longest).toWellFormed();
-    const ids = vocabulary.tokenizer.encodeBare(text);
+    const ids = vocabulary.encode(text);
     const isTrained = new Uint8Array(byteLength(text));
     pieces.reduce((start, piece, index) => {
       isTrained.fill(index % 2, start, start + byteLength(piece));
@@ -128,8 +128,9 @@ class Builder {
     }, 0);
     let end = 0;
     const labels = ids.map((id) => {
-      end += vocabulary.widths[id];
-      return isTrained.subarray(end - vocabulary.widths[id], end).includes(1) ? id : IGNORED;
+      let overlaps = 0;
+      for (let left = vocabulary.widths[id]; left > 0; left--) overlaps |= isTrained[end++];
+      return overlaps ? id : IGNORED;
     });
     if (end !== isTrained.length) {
       throw new Declined(

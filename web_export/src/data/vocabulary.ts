@@ -3,10 +3,9 @@
 import { Tokenizer } from "../library/tokenizer";
 import { Declined } from "./text";
 
-/** Characters that are tokenized at a time. */
-const PASSAGE = 8192;
-/** No byte-level token reaches across the space between two letters. */
-const CUT = /(?<=\p{L}) (?=\p{L})/gu;
+/** No token reaches across a single space between two words, so words can be tokenized apart. */
+const CUT = /(?<=\P{White_Space}) (?=\P{White_Space})/gu;
+const MOST_KNOWN_WORDS = 50_000;
 
 interface Step {
   type: string;
@@ -29,7 +28,8 @@ export interface VocabularyFile {
 }
 
 const utf8 = new TextEncoder();
-export const byteLength = (text: string) => utf8.encode(text).length;
+export const byteLength = (text: string) =>
+  (/[^ -~\n]/.test(text) ? utf8.encode(text) : text).length;
 
 export class Vocabulary {
   readonly tokenizer: Tokenizer;
@@ -40,6 +40,7 @@ export class Vocabulary {
   readonly markers: string[];
   /** The bytes that each token spells. */
   readonly widths: number[] = [];
+  private readonly known = new Map<string, number[]>();
 
   constructor(file: VocabularyFile, config: { eos_token: string }) {
     if (!spellsBytes(file)) {
@@ -58,14 +59,25 @@ export class Vocabulary {
       .filter((id) => id !== file.model.vocab.a);
   }
 
-  /** The ids of a long text, in parts. */
-  *passages(text: string): Generator<number[]> {
-    for (let start = 0; start < text.length; ) {
-      CUT.lastIndex = start + PASSAGE;
-      const end = CUT.exec(text)?.index ?? text.length;
-      yield this.tokenizer.encodeBare(text.slice(start, end));
-      start = end;
+  /** With no special token added. Most words have been seen before, and are looked up. */
+  encode(text: string): number[] {
+    const { known } = this;
+    const ids = [];
+    for (let start = 0, end = 0; start < text.length; start = end) {
+      CUT.lastIndex = start + 1;
+      end = CUT.test(text) ? CUT.lastIndex - 1 : text.length;
+      const word = text.slice(start, end);
+      if (known.size > MOST_KNOWN_WORDS) known.clear();
+      const own = known.get(word) ?? this.tokenizer.encodeBare(word);
+      known.set(word, own);
+      for (const id of own) ids.push(id);
     }
+    return ids;
+  }
+
+  /** A remembered word can keep the whole file that it was cut from in memory. */
+  forgetWords(): void {
+    this.known.clear();
   }
 }
 

@@ -49,9 +49,12 @@ export class Values extends Map<string, tf.Tensor> {
     return this;
   }
 
-  dispose(): void {
-    for (const tensor of this.values()) tensor.dispose();
-    this.clear();
+  dispose(except: string[] = []): void {
+    for (const [name, tensor] of this) {
+      if (except.includes(name)) continue;
+      tensor.dispose();
+      this.delete(name);
+    }
   }
 }
 

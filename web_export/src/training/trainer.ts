@@ -51,6 +51,8 @@ export class Trainer {
 
   /** Steps along the mean gradient at `rate` times the peak rates, and returns that one's norm. */
   async apply(tokens: number, rate: number): Promise<number> {
+    // This is when memory is fullest, so what the step does not read goes first.
+    this.prepared.dispose(this.program.metadata.stages.update.inputs);
     const scalars = new Values().put({
       tokens: tf.scalar(tokens),
       rate: tf.scalar(rate),
