@@ -27,7 +27,7 @@ check: setup
 	cd web_export && npm run --silent check
 
 test: setup browser
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # TensorFlow needs older releases of several packages, so it gets an environment of its own.
 TF := .venv-tensorflow
