@@ -49,9 +49,10 @@ export class Values extends Map<string, tf.Tensor> {
     return this;
   }
 
-  dispose(except: string[] = []): void {
+  /** Frees the tensors whose names pass the test: by default, all. */
+  dispose(isUnwanted: (name: string) => boolean = () => true): void {
     for (const [name, tensor] of this) {
-      if (except.includes(name)) continue;
+      if (!isUnwanted(name)) continue;
       tensor.dispose();
       this.delete(name);
     }

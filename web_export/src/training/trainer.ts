@@ -27,6 +27,7 @@ export class Trainer {
   /** Replaces the weights. The moments last. */
   load(weights: Float32Array): void {
     this.prepared.dispose();
+    this.state.dispose((name) => name.startsWith("weight_"));
     this.state.put(this.program.weights(weights));
   }
 
@@ -52,7 +53,7 @@ export class Trainer {
   /** Steps along the mean gradient at `rate` times the peak rates, and returns that one's norm. */
   async apply(tokens: number, rate: number): Promise<number> {
     // This is when memory is fullest, so what the step does not read goes first.
-    this.prepared.dispose(this.program.metadata.stages.update.inputs);
+    this.prepared.dispose((name) => !this.program.metadata.stages.update.inputs.includes(name));
     const scalars = new Values().put({
       tokens: tf.scalar(tokens),
       rate: tf.scalar(rate),
@@ -61,7 +62,7 @@ export class Trainer {
     try {
       const { norm, ...next } = this.program.run("update", scalars, this.state, this.prepared);
       this.prepared.dispose();
-      this.state.put(next);
+      this.state.put(next).dispose((name) => SUMS.test(name));
       scalars.put({ norm });
       return (await norm.data())[0];
     } finally {
