@@ -130,6 +130,7 @@ class Participant:
             self._persist(self._learn_task, min(retry_for, FIRST_CONTACT_SECONDS))
             self._persist(self._prepare, retry_for)
             self._persist(self._take_part, retry_for)
+            self.seat.drop_moments()
         final = self.party.current()
         after, _ = self.party.judge(final)
         held = bool(after.tokens)
@@ -196,6 +197,7 @@ class Participant:
         self.cleanup.callback(self.seat.close)
         if self.seat.place:
             self.learner.seek(self.seat.place)
+        self.learner.restore(self.seat.moments())
         floor = self.terms.min_participants
         self.party = Party(task, self.welcome.layout, self.welcome.seed, self.learner, floor)
         log.info('Joining "%s" (%s). Your data: %s.', task.title or task.id, hardware, corpus)
@@ -256,3 +258,4 @@ class Participant:
                     channel.send(*answer)
                 if isinstance(message, m.Train):
                     self.seat.save(self.learner.place())
+                    self.seat.save_moments(message.round, self.learner.moments)

@@ -3,8 +3,6 @@
 import logging
 import time
 
-import torch
-
 from disco_py.data import Data, ReadOptions, open_data
 from disco_py.files import PathLike
 from disco_py.model.device import choose_hardware
@@ -63,7 +61,7 @@ def train(
             started = time.monotonic()
             weights, score = learner.train(weights, round, go_on)
             held_out, scored = map(learner.trainer.objective.score, (learner.held_out, public))
-            moments = {k: v.cpu().numpy() for k, v in learner.trainer.optimizer.state().items()}
+            moments = learner.moments()
             notes = {"place": learner.place()}
             folder.checkpoints.stage(Checkpoint(round, {"weights": weights, **moments}, notes))
             score = Score() if task.privacy.dp else score  # it counts steps
@@ -79,7 +77,5 @@ def train(
 def _resume(learner: Learner, checkpoint: Checkpoint) -> Checkpoint:
     log.info("Resuming after round %d.", checkpoint.round)
     learner.seek(checkpoint.notes["place"])
-    learner.trainer.optimizer.restore(
-        {name: torch.tensor(a) for name, a in checkpoint.arrays.items() if name != "weights"}
-    )
+    learner.restore({name: a for name, a in checkpoint.arrays.items() if name != "weights"})
     return checkpoint

@@ -120,6 +120,15 @@ class Learner:
                     break
         return self.model.weights(), score
 
+    @in_turn
+    def moments(self) -> dict[str, Vector]:
+        """The optimizer's state, to be saved."""
+        return {name: value.cpu().numpy() for name, value in self.trainer.optimizer.state().items()}
+
+    @in_turn
+    def restore(self, moments: Mapping[str, Vector]) -> None:
+        self.trainer.optimizer.restore({name: torch.tensor(a) for name, a in moments.items()})
+
     def with_weights(self, weights: Vector) -> Model:
         self.model.set_weights(weights)
         return self.model

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve as websocket_server
@@ -215,3 +216,15 @@ def test_a_restart_finds_its_identity_and_place_and_a_twin_gets_its_own(tmp_path
     assert (again.identity, again.place) == (first.identity, {"row": 7})
     assert twin.identity != first.identity
     assert Seat(tmp_path, "another run").place is None
+
+
+def test_a_seat_keeps_the_optimizers_moments_until_the_run_ends(tmp_path):
+    seat = Seat(tmp_path, "run")
+    seat.save_moments(3, lambda: {"muon.0": np.arange(4, dtype=np.float32)})
+    seat.close()
+    again = Seat(tmp_path, "run")
+    assert again.moments()["muon.0"].tolist() == [0, 1, 2, 3]
+    again.saved.paths()[-1].write_bytes(b"damaged")
+    assert again.moments() == {}
+    again.drop_moments()
+    assert not again.saved.folder.exists()
