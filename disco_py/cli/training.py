@@ -116,7 +116,10 @@ def _simulate(args: argparse.Namespace) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    task_from(args, args.task)  # a mistake in the task shows before torch has loaded
+    from disco_py.data import present_sources
+
+    task_from(args, args.task)  # a mistake in the task or a path shows before torch has loaded
+    present_sources(args.data)
     from disco_py.training.alone import train
 
     _run(train, args, dp_budget=args.dp_budget)

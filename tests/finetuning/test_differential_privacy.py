@@ -139,6 +139,12 @@ def test_a_private_federation_reports_no_statistic(base, task_on, pairs, tmp_pat
     assert {(x.train_loss, x.held_out_loss, x.tokens) for x in result.metrics} == {(None, None, 0)}
 
 
+def test_training_alone_in_private_ends_in_an_adapter_and_an_export(base, task_on, pairs, tmp_path):
+    result = disco_py.train(task_on(base, DP), pairs, tmp_path)
+    assert (result.folder / "adapter").exists() and (result.web / "model.json").exists()
+    assert {line.train_loss for line in result.metrics} == {None}
+
+
 def test_what_it_cannot_cover_is_refused(base, task_on, learner, tmp_path):
     for model in ("model.lora=null", 'model={"preset": "gpt-nano"}'):
         with pytest.raises(DiscoError, match=r"privacy\.dp needs"):
