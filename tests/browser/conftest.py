@@ -24,9 +24,10 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="session")
 def launch(playwright_loop):
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert chromium, "Install Chromium, or set CHROMIUM to its path."
     playwright, loop = playwright_loop
+    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    chromium = chromium or playwright.chromium.executable_path
+    assert shutil.which(chromium), "Run `make browser`, or set CHROMIUM to Chromium's path."
 
     def start(*flags):
         with running(loop):
