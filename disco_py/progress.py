@@ -2,6 +2,7 @@
 
 import logging
 
+from disco_py.errors import plural
 from disco_py.protocol.messages import RoundMetrics, Status
 from disco_py.task.schema import Task
 
@@ -34,7 +35,7 @@ def describe_round(task: Task, metrics: RoundMetrics) -> str:
     }
     parts += [f"{name} {loss:.3f}" for name, loss in losses.items() if loss is not None]
     if metrics.bytes_up:
-        parts.append(count(metrics.participants, "participant"))
+        parts.append(plural(metrics.participants, "participant"))
     if metrics.tokens:
         parts.append(f"{metrics.tokens_per_second:,.0f} tokens/s")
     if metrics.bytes_up:
@@ -50,9 +51,5 @@ def describe_status(task: Task, status: Status, awaited: list[str]) -> str:
         return f"waiting for more participants than the {status.present} that have joined"
     if not status.awaited:
         return status.phase
-    who = ", ".join(awaited) if 0 < len(awaited) <= 3 else count(status.awaited, "participant")
+    who = ", ".join(awaited) if 0 < len(awaited) <= 3 else plural(status.awaited, "participant")
     return f"{status.phase}: waiting for {who}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

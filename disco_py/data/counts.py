@@ -2,11 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from disco_py.errors import DiscoError
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+from disco_py.errors import DiscoError, plural
 
 
 @dataclass

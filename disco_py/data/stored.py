@@ -9,9 +9,8 @@ import numpy as np
 
 from disco_py.data.cache import Entry, key_of
 from disco_py.data.corpus import FORMAT_VERSION, Corpus, Cursor, random
-from disco_py.data.counts import plural
 from disco_py.data.packing import Flags, Ints, Layout, Tokens
-from disco_py.errors import DiscoError
+from disco_py.errors import DiscoError, plural
 
 BUFFER_TOKENS = 2**18
 BUFFER_SEQUENCES = 4096

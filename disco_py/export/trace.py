@@ -1,16 +1,17 @@
 """One decoding step of an unmodified Transformers model, traced and lowered."""
 
 import copy
-import inspect
 import itertools
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
+from disco_py.errors import first_line
 from disco_py.export.graph import Graph, Node, UnsupportedError, const, placeholder
 from disco_py.export.lower import describe, lower
 from disco_py.export.stored import Array
+from disco_py.model.store import cache_parameter
 
 # Any two lengths above 1 would do: torch.export takes 0 and 1 for constants.
 NEW, PAST = 3, 5
@@ -22,9 +23,7 @@ class _Step(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
-        # Transformers is renaming this argument, and warns about the old name.
-        is_renamed = "cache" in inspect.signature(model.forward).parameters
-        self.cache_argument = "cache" if is_renamed else "past_key_values"
+        self.cache_argument = cache_parameter(model)
 
     def forward(
         self, ids: Tensor, positions: Tensor, mask: Tensor, past: list[Tensor]
@@ -82,7 +81,7 @@ def trace_program(model: PreTrainedModel) -> torch.export.ExportedProgram:
             ),
         )
     except Exception as error:  # whatever the model's own code or the tracer raises
-        reason = str(error).strip().partition("\n")[0][:200]
+        reason = first_line(error)[:200]
         raise UnsupportedError(f"code that PyTorch cannot trace ({reason})") from error
 
 

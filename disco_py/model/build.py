@@ -16,9 +16,9 @@ from transformers import (
     PreTrainedModel,
 )
 
-from disco_py.errors import DiscoError
+from disco_py.errors import DiscoError, first_line
 from disco_py.files import read_json
-from disco_py.model.store import Model, first_line, load_module
+from disco_py.model.store import Model, load_module
 from disco_py.protocol.layout import Layout, TensorInfo
 from disco_py.task.base import CONFIG, Base, check_family
 from disco_py.task.schema import PRESETS, LoraSpec, ModelSpec
@@ -62,7 +62,7 @@ def configure(spec: ModelSpec, tokenizer: Tokenizer, base: Base) -> PretrainedCo
             settings["activation_function"] = "gelu_pytorch_tanh"  # the same, as one kernel
     else:
         settings["attention_dropout"] = spec.dropout
-    settings["bos_token_id"] = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+    settings["bos_token_id"] = tokenizer.start_id
     settings["eos_token_id"] = tokenizer.eos_id
     try:
         config = CLASSES[family][0](**settings)

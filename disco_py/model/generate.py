@@ -18,7 +18,7 @@ from transformers import DynamicCache
 from disco_py.errors import DiscoError
 from disco_py.files import PathLike
 from disco_py.model.device import choose_hardware
-from disco_py.model.store import Model, load_model
+from disco_py.model.store import Model, cache_parameter, load_model
 from disco_py.task.tokenizer import Tokenizer
 
 
@@ -125,10 +125,9 @@ def _pieces(
     model = load_model(source)
     model.module.to(choose_hardware(device).device).eval()
     tokenizer = model.tokenizer
-    start = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
     encode = _chat_encoder(tokenizer) if chat else tokenizer.encode
     try:
-        ids = [encode(prompt) or [start] for prompt in prompts]
+        ids = [encode(prompt) or [tokenizer.start_id] for prompt in prompts]
     except (TypeError, UnicodeError):
         raise DiscoError("A prompt must be text, in valid Unicode.") from None
     decoders = [_Decoder(tokenizer, row) for row in ids]
@@ -193,7 +192,7 @@ class _CachedBatch:
     def __init__(self, model: Model) -> None:
         self.module = model.module
         self.cache = DynamicCache(config=self.module.config)
-        self.cache_argument = {model.cache_parameter: self.cache}
+        self.cache_argument = {cache_parameter(self.module): self.cache}
 
     def advance(self, windows: list[list[int]]) -> Tensor:
         device, longest = self.module.device, max(map(len, windows))

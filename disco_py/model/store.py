@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
 
-from disco_py.errors import DiscoError
+from disco_py.errors import DiscoError, first_line
 from disco_py.files import PathLike, folder_atomic, require_empty
 from disco_py.protocol.layout import Layout, TensorInfo, Vector
 from disco_py.protocol.recycling import empty_vector
@@ -43,12 +43,6 @@ class Model:
         if not hasattr(config, "max_position_embeddings"):
             raise DiscoError(f'Models of type "{config.model_type}" are not supported.')
         return int(config.max_position_embeddings)
-
-    @property
-    def cache_parameter(self) -> str:
-        """What `forward` calls its KV cache, which differs among Transformers 5 releases."""
-        named = inspect.signature(self.module.base_model.forward).parameters
-        return "cache" if "cache" in named else "past_key_values"
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.module.named_parameters() if p.requires_grad}
@@ -168,5 +162,6 @@ def load_module(kind: Any, source: str | None, **settings: Any) -> PreTrainedMod
     return module
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def cache_parameter(module: PreTrainedModel) -> str:
+    """What `forward` calls its KV cache, which differs among Transformers 5 releases."""
+    return "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"

@@ -13,10 +13,10 @@ import psutil
 from disco_py.aggregator.listener import Address
 from disco_py.aggregator.server import Aggregator, open_host
 from disco_py.data import Corpus, Data, ReadOptions, open_data, present_sources
-from disco_py.errors import DiscoError
+from disco_py.errors import DiscoError, plural
 from disco_py.files import PathLike
 from disco_py.processes import Child
-from disco_py.progress import Observer, count
+from disco_py.progress import Observer
 from disco_py.runs.folder import Run, RunFolder
 from disco_py.task.registry import TaskLike, load_task
 
@@ -79,7 +79,7 @@ def running_simulation(
         else:
             whole = read(sources)
             corpora = [whole.shard(index, clients) for index in range(clients)]
-        log.info("Simulating %s; the first has %s.", count(clients, "participant"), corpora[0])
+        log.info("Simulating %s; the first has %s.", plural(clients, "participant"), corpora[0])
         host = open_host(folder, eval_data, observer, cleanup, [c.identity for c in corpora])
         aggregator = cleanup.enter_context(Aggregator([host], Address(port=0), ExitStack()))
         jobs = [{"data": c.handle(), "seed": seed + index} for index, c in enumerate(corpora)]

@@ -59,6 +59,11 @@ class Tokenizer:
         return cls({VOCABULARY_FILE: vocabulary, CONFIG_FILE: encoded})
 
     @property
+    def start_id(self) -> int:
+        """The token that stands before any text."""
+        return self.eos_id if self.bos_id is None else self.bos_id
+
+    @property
     def digests(self) -> dict[str, str]:
         return digests_of(self.files)
 
